@@ -1,0 +1,250 @@
+"""Attention over a latent cache: over a range of keys, or over selected ones."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import formats
+from .checks import FLOATS, INTEGERS, expect, expect_one_of, expect_together
+from .op import arguments, define
+from .reader import BLOCK_ELEMENTS, Queries, Reader
+
+FORMS = ("auto", "absorbed", "expanded")
+_KEY_BLOCK = 1024
+
+
+def merge_partials(out: Tensor, lse: Tensor, other_out: Tensor, other_lse: Tensor) -> tuple[Tensor, Tensor]:
+    """Combine attention over two disjoint sets of keys. Either or both may be empty."""
+    total = torch.logaddexp(lse, other_lse)
+    pivot = total.masked_fill(total == -torch.inf, 0)
+    return out * (lse - pivot).exp()[..., None] + other_out * (other_lse - pivot).exp()[..., None], total
+
+
+def apply_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
+    """Let one more logit per head, which has no value, share the softmax."""
+    return out * torch.sigmoid(lse - sinks).masked_fill(lse == -torch.inf, 0)[..., None]
+
+
+@arguments
+class Attention(Reader):
+    """Returns the output `[batch, queries, heads, value width]` and the log-sum-exp `[batch, queries, heads]`.
+
+    With `key_weight` `[heads, q width, latent]` and `value_weight` `[heads, value width, latent]`, keys and values
+    are those projections of the latent. Without them `q` is already absorbed and the values are the latents.
+    `form` says where the projections are applied, which changes cost and rounding only. The log-sum-exp is natural
+    and leaves `sinks` `[heads]` out. A query with no visible key gives 0 and -inf.
+    """
+
+    returns = "(Tensor, Tensor)"
+
+    q_rope: Tensor | None
+    latent_cache: Tensor
+    rope_cache: Tensor | None
+    scale: float
+    key_weight: Tensor | None = None
+    value_weight: Tensor | None = None
+    sinks: Tensor | None = None
+    softcap: float | None = None
+    form: str = "auto"
+
+    @property
+    def cache(self) -> Tensor:
+        return self.latent_cache
+
+    @property
+    def latent_width(self) -> Any:
+        return (self.q if self.key_weight is None else self.key_weight).shape[-1]
+
+    @property
+    def rope_width(self) -> Any:
+        return 0 if self.q_rope is None else self.q_rope.shape[-1]
+
+    @property
+    def value_width(self) -> Any:
+        return self.latent_width if self.value_weight is None else self.value_weight.shape[1]
+
+    @property
+    def cache_row(self) -> tuple[Any, ...]:
+        return (self.latent_width,)
+
+    @property
+    def accumulator(self) -> torch.dtype:
+        return torch.promote_types(self.q.dtype, torch.float32)
+
+    def check(self) -> None:
+        expect("q", self.q, ("batch", "queries", "heads", "width"), FLOATS)
+        heads, width = self.q.shape[2:]
+        expect_one_of("form", self.form, FORMS)
+        expect_one_of("cache_format", self.cache_format, (formats.PLAIN, formats.FP8_ROW))
+        expect_together(key_weight=self.key_weight, value_weight=self.value_weight)
+        expect("key_weight", self.key_weight, (heads, width, "latent"), [self.q.dtype])
+        expect("value_weight", self.value_weight, (heads, "value width", self.latent_width), [self.q.dtype])
+        formats.check_cache("latent_cache", self.latent_cache, self.cache_format, self.cache_row)
+        expect_together(q_rope=self.q_rope, rope_cache=self.rope_cache)
+        expect("q_rope", self.q_rope, (*self.q.shape[:3], "rope width"), [self.q.dtype])
+        if self.rope_cache is not None:
+            formats.check_rope_cache(self.rope_cache, self.latent_cache, self.cache_format, (self.rope_width,))
+        expect("sinks", self.sinks, (heads,), FLOATS)
+        if self.softcap is not None and not self.softcap > 0:
+            raise ValueError(f"softcap is {self.softcap}; it must be positive")
+        if self.form == "expanded" and self.key_weight is None:
+            raise ValueError("the expanded form needs key_weight and value_weight")
+
+    def empty_outputs(self) -> tuple[Tensor, Tensor]:
+        rows = self.q.shape[:3]
+        return self.q.new_empty((*rows, self.value_width)), self.q.new_empty(rows, dtype=self.accumulator)
+
+    def reference(self) -> tuple[Tensor, Tensor]:
+        out, lse = self.empty_outputs()
+        out.zero_()
+        lse.fill_(-torch.inf)
+        if self.key_limit and self.cache.shape[0]:
+            for sequence in self.sequences():
+                for queries in sequence.blocks(self._elements_per_query()):
+                    block_out, block_lse = self._attend(queries)
+                    queries.of(lse).copy_(block_lse)
+                    queries.of(out).copy_(
+                        block_out if self.sinks is None else apply_sinks(block_out, block_lse, self.sinks)
+                    )
+        return out, lse
+
+    def _elements_per_query(self) -> int:
+        raise NotImplementedError
+
+    def _attend(self, queries: Queries) -> tuple[Tensor, Tensor]:
+        raise NotImplementedError
+
+    def _rows(self, where: tuple[Tensor, Tensor], used: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Latent and rope rows. Unused ones become 0, because they may hold NaN."""
+        latent = formats.read_rows(self.latent_cache, self.cache_format, self.latent_width, where)
+        if self.rope_cache is None or not self.rope_width:
+            return self._zero_unused(latent, used), None
+        rope = formats.typed_rope(self.rope_cache, self.cache_format)[where]
+        return self._zero_unused(latent, used), self._zero_unused(rope, used)
+
+    def _zero_unused(self, rows: Tensor, used: Tensor) -> Tensor:
+        return rows.to(self.accumulator).masked_fill_(~used.view(*used.shape, *[1] * (rows.ndim - used.ndim)), 0)
+
+    def _absorb(self, q: Tensor) -> Tensor:
+        if self.key_weight is not None:
+            q = torch.bmm(q.transpose(0, 1), self.key_weight).transpose(0, 1)
+        return q.to(self.accumulator)
+
+    def _project(self, mixed: Tensor) -> Tensor:
+        if self.value_weight is None:
+            return mixed
+        return torch.bmm(mixed.to(self.q.dtype).transpose(0, 1), self.value_weight.mT).transpose(0, 1)
+
+    def _softmax(self, products: Tensor, visible: Tensor, bias: Tensor | float) -> tuple[Tensor, Tensor]:
+        scores = products * self.scale
+        if self.softcap is not None:
+            scores = torch.tanh(scores / self.softcap) * self.softcap
+        scores = (scores + bias).to(self.accumulator).masked_fill_(~visible, -torch.inf)
+        lse = scores.logsumexp(-1)
+        return scores.softmax(-1).masked_fill_((lse == -torch.inf)[..., None], 0), lse
+
+
+@define
+class MlaAttention(Attention):
+    """Attends to every visible key. It never writes, and never sees a slot mapping."""
+
+    name = counted_as = "mla_attention"
+
+    def check(self) -> None:
+        super().check()
+        self.check_addressing(mask_heads=self.q.shape[2])
+
+    def _elements_per_query(self) -> int:
+        # Expansion is repeated for each block of queries, so those blocks are long.
+        return 1024 if self.form == "expanded" else self.q.shape[2] * max(_KEY_BLOCK, self.latent_width)
+
+    def _attend(self, queries: Queries) -> tuple[Tensor, Tensor]:
+        expanded = self.form == "expanded"
+        q = queries.of(self.q).to(self.accumulator) if expanded else self._absorb(queries.of(self.q))
+        out = q.new_zeros((*q.shape[:2], self.value_width if expanded else self.latent_width))
+        lse = q.new_full(q.shape[:2], -torch.inf)
+        first, last = self.span(queries)
+        step = min(_KEY_BLOCK, max(1, BLOCK_ELEMENTS // (q.shape[1] * q.shape[2]))) if expanded else _KEY_BLOCK
+        for block in range(first, last, step):
+            keys = torch.arange(block, min(block + step, last), device=self.device)
+            visible, bias = self.visibility(queries, keys[None])
+            latent, rope = self._rows(self.locate(queries.sequence, keys), visible.any(0).any(0))
+            key, value = self._expand(latent) if expanded else (latent[None], latent[None])
+            for part in queries.blocks(q.shape[1] * step):
+                rows = slice(part.tokens.start - queries.tokens.start, part.tokens.stop - queries.tokens.start)
+                if not visible[rows].any():
+                    continue
+                products = torch.einsum("qhd,hkd->qhk", q[rows], key)
+                if self.q_rope is not None and rope is not None:
+                    products += part.of(self.q_rope).to(self.accumulator) @ rope.T
+                part_bias = bias[rows] if isinstance(bias, Tensor) else bias
+                weights, part_lse = self._softmax(products, visible[rows], part_bias)
+                part_out = torch.einsum("qhk,hkd->qhd", weights, value)
+                out[rows], lse[rows] = merge_partials(out[rows], lse[rows], part_out, part_lse)
+        return out if expanded else self._project(out), lse
+
+    def _expand(self, latent: Tensor) -> tuple[Tensor, Tensor]:
+        assert self.key_weight is not None and self.value_weight is not None
+        latent = latent.to(self.q.dtype).expand(self.q.shape[2], -1, -1)
+        key, value = (torch.bmm(latent, weight.mT) for weight in (self.key_weight, self.value_weight))
+        return key.to(self.accumulator), value.to(self.accumulator)
+
+
+@define
+class SparseAttention(Attention):
+    """Attends to those of the keys `indices` `[batch, queries, k]` that are visible, in whatever order they come.
+
+    An index outside the sequence, such as -1, selects nothing. A repeated index counts once; `distinct` promises
+    that none repeats and saves the search. With a `value_cache`, keys and values are stored per head.
+    """
+
+    name = counted_as = "sparse_attention"
+
+    indices: Tensor
+    value_cache: Tensor | None = None
+    distinct: bool = False
+
+    @property
+    def value_width(self) -> Any:
+        return super().value_width if self.value_cache is None else self.value_cache.shape[-1]
+
+    @property
+    def cache_row(self) -> tuple[Any, ...]:
+        return super().cache_row if self.value_cache is None else tuple(self.q.shape[2:])
+
+    def check(self) -> None:
+        super().check()
+        self.check_addressing(mask_heads=1)
+        expect("indices", self.indices, (*self.q.shape[:2], "k"), INTEGERS)
+        if self.value_cache is not None:
+            expect("value_cache", self.value_cache, (*self.cache.shape[:3], "value width"), FLOATS)
+            if self.key_weight is not None or self.rope_cache is not None:
+                raise ValueError("keys stored per head take no key_weight and no rope_cache")
+
+    def pages_in_use(self, queries: Queries) -> Tensor:
+        keys = queries.of(self.indices)
+        return (keys[self.visibility(queries, keys)[0][:, 0]] // self.cache.shape[1]).unique()
+
+    def _elements_per_query(self) -> int:
+        heads = self.q.shape[2]
+        per_key = max(heads, self.latent_width) if self.value_cache is None else heads * self.latent_width
+        return self.indices.shape[2] * per_key
+
+    def _attend(self, queries: Queries) -> tuple[Tensor, Tensor]:
+        keys = queries.of(self.indices).sort().values
+        visible, bias = self.visibility(queries, keys)
+        if not self.distinct:
+            visible[:, 0, 1:] &= keys[:, 1:] != keys[:, :-1]
+        where = self.locate(queries.sequence, keys)
+        key, rope = self._rows(where, visible[:, 0])
+        q = self._absorb(queries.of(self.q))
+        if self.value_cache is not None:
+            weights, lse = self._softmax(torch.einsum("qhd,qkhd->qhk", q, key), visible, bias)
+            value = self._zero_unused(self.value_cache[where], visible[:, 0])
+            return torch.einsum("qhk,qkhd->qhd", weights, value), lse
+        products = q @ key.mT
+        if self.q_rope is not None and rope is not None:
+            products += queries.of(self.q_rope).to(self.accumulator) @ rope.mT
+        weights, lse = self._softmax(products, visible, bias)
+        return self._project(weights @ key), lse

@@ -1,0 +1,161 @@
+"""What the ops that read a cache share: finding a query's sequence, its visible keys and their rows."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import formats
+from .checks import FLOATS, INTEGERS, differs, expect, expect_within
+from .op import Op, arguments
+
+# No temporary of a reference grows past about this many elements, whatever the context.
+BLOCK_ELEMENTS = 1 << 22
+
+
+def hiding_threshold(dtype: torch.dtype) -> float:
+    """An additive mask hides a key where it is at or below this value."""
+    return torch.finfo(dtype).min / 2
+
+
+class Queries(NamedTuple):
+    """Queries of one sequence: they are `q[batch, tokens]`."""
+
+    sequence: int
+    batch: int
+    tokens: slice
+
+    def of(self, tensor: Tensor) -> Tensor:
+        return tensor[self.batch, self.tokens]
+
+    def blocks(self, elements_each: int) -> Iterator["Queries"]:
+        step = max(1, BLOCK_ELEMENTS // max(1, elements_each))
+        for first in range(self.tokens.start, self.tokens.stop, step):
+            yield self._replace(tokens=slice(first, min(first + step, self.tokens.stop)))
+
+
+@arguments
+class Reader(Op):
+    """`q` is `[batch, queries, heads, width]`. Keys are numbered within their sequence.
+
+    key_end, key_start   `[batch, queries]`: a query sees keys `key_start <= key < key_end`.
+    block_table          `[sequences, pages]`. Without it, sequence `i` is page `i` of the cache.
+    query_start_loc      `[sequences + 1]`, for a ragged batch `[1, tokens, ...]`. Later tokens are padding.
+    mask                 `[batch, queries, heads, keys]`: True where visible, or added to the scores.
+    holes                `[batch, queries]`: False promises that the mask changes nothing within the bounds.
+
+    Bounds, mask and holes may have size 1 in their batch, query and head axes.
+    """
+
+    q: Tensor
+    key_end: Tensor | None = None
+    key_start: Tensor | None = None
+    block_table: Tensor | None = None
+    query_start_loc: Tensor | None = None
+    mask: Tensor | None = None
+    holes: Tensor | None = None
+    cache_format: str = formats.PLAIN
+
+    @property
+    def cache(self) -> Tensor:
+        raise NotImplementedError
+
+    @property
+    def sequence_count(self) -> Any:
+        return self.q.shape[0] if self.query_start_loc is None else self.query_start_loc.shape[0] - 1
+
+    @property
+    def capacity(self) -> Any:
+        """The most keys that a sequence can address."""
+        return self.cache.shape[1] * (1 if self.block_table is None else self.block_table.shape[1])
+
+    @property
+    def key_limit(self) -> Any:
+        """Keys from this number on are hidden, whatever the bounds say."""
+        return self.capacity if self.mask is None else torch.sym_min(self.capacity, self.mask.shape[-1])
+
+    def check_addressing(self, mask_heads: Any) -> None:
+        rows = self.q.shape[:2]
+        expect("query_start_loc", self.query_start_loc, ("sequences + 1",), INTEGERS)
+        if self.query_start_loc is not None and differs(rows[0], 1):
+            raise ValueError("with query_start_loc, q must be [1, tokens, heads, width]")
+        expect("block_table", self.block_table, (self.sequence_count, "pages"), INTEGERS)
+        if self.block_table is None and differs(self.cache.shape[0], self.sequence_count):
+            raise ValueError(
+                f"without a block_table, the cache needs one page for each of the {self.sequence_count} sequences; "
+                f"it has {self.cache.shape[0]}"
+            )
+        expect("key_end", self.key_end, rows, INTEGERS, broadcast=True)
+        expect("key_start", self.key_start, rows, INTEGERS, broadcast=True)
+        expect("mask", self.mask, (*rows, mask_heads, "keys"), (torch.bool, *FLOATS), broadcast=True)
+        expect("holes", self.holes, rows, [torch.bool], broadcast=True)
+        if self.holes is not None and self.mask is None:
+            raise ValueError("holes needs a mask")
+
+    def check_values(self) -> None:
+        if self.query_start_loc is not None:
+            expect_within("query_start_loc", self.query_start_loc, 0, self.q.shape[1])
+            if self.query_start_loc[:1].tolist() != [0] or (self.query_start_loc.diff() < 0).any():
+                raise ValueError("query_start_loc must start at 0 and never fall")
+        for name, bound in (("key_end", self.key_end), ("key_start", self.key_start)):
+            if bound is not None and bound.numel() and int(bound.max()) > self.capacity:
+                raise ValueError(f"{name} holds {int(bound.max())}, but a sequence has room for {self.capacity} keys")
+        if self.block_table is not None:
+            for queries in self.sequences():
+                used = self.block_table[queries.sequence, self.pages_in_use(queries)]
+                expect_within("block_table", used, 0, self.cache.shape[0] - 1)
+
+    def pages_in_use(self, queries: Queries) -> Any:
+        """An index of the block table's columns that `queries` read."""
+        first, last = self.span(queries)
+        return slice(first // self.cache.shape[1], -(-last // self.cache.shape[1]))
+
+    def sequences(self) -> Iterator[Queries]:
+        batch, tokens = self.q.shape[:2]
+        if self.query_start_loc is None:
+            yield from (Queries(row, row, slice(0, tokens)) for row in range(batch) if tokens)
+            return
+        edges = self.query_start_loc.clamp(0, tokens).tolist()
+        yield from (Queries(i, 0, slice(a, b)) for i, (a, b) in enumerate(itertools.pairwise(edges)) if a < b)
+
+    def per_query(self, tensor: Tensor) -> Tensor:
+        """`tensor` with its batch and query axes at full size."""
+        return tensor.expand(*self.q.shape[:2], *tensor.shape[2:])
+
+    def bounds(self, queries: Queries) -> tuple[Tensor, Tensor]:
+        def bound(given: Tensor | None, default: int) -> Tensor:
+            given = torch.full((1, 1), default, device=self.device) if given is None else given
+            return queries.of(self.per_query(given)).clamp(0, self.key_limit)
+
+        return bound(self.key_start, 0), bound(self.key_end, self.key_limit)
+
+    def span(self, queries: Queries) -> tuple[int, int]:
+        """The smallest range that holds every key within the bounds of `queries`."""
+        start, end = self.bounds(queries)
+        live = start < end
+        return (int(start[live].min()), int(end[live].max())) if live.any() else (0, 0)
+
+    def visibility(self, queries: Queries, keys: Tensor) -> tuple[Tensor, Tensor | float]:
+        """For `keys` `[queries or 1, n]`: which are visible, `[queries, heads or 1, n]`, and what their scores gain."""
+        start, end = self.bounds(queries)
+        visible = ((keys >= start[:, None]) & (keys < end[:, None]))[:, None]
+        if self.mask is None:
+            return visible, 0.0
+        mask = queries.of(self.per_query(self.mask))
+        mask = mask.take_along_dim(keys.clamp(0, mask.shape[-1] - 1)[:, None].long(), -1)
+        if self.holes is not None:
+            neutral = mask.new_full((), mask.dtype == torch.bool)
+            mask = mask.where(queries.of(self.per_query(self.holes))[:, None, None], neutral)
+        if mask.dtype == torch.bool:
+            return visible & mask, 0.0
+        return visible & ~(mask <= hiding_threshold(mask.dtype)), mask
+
+    def locate(self, sequence: int, keys: Tensor) -> tuple[Tensor, Tensor]:
+        """Page numbers and offsets of `keys`. Keys outside the cache give some valid row."""
+        pages, page_size = self.cache.shape[:2]
+        keys = keys.clamp(0, self.capacity - 1).long()
+        if self.block_table is None:
+            return torch.full_like(keys, sequence), keys
+        return self.block_table[sequence][keys // page_size].clamp(0, pages - 1).long(), keys % page_size

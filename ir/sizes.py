@@ -1,0 +1,50 @@
+"""Sizes as sympy expressions, and proofs about them that add no guard. The one user of `SymInt`'s insides."""
+
+from typing import Any
+
+import sympy
+import torch
+from torch.utils._sympy.functions import FloorDiv, Max, Min, Mod, PythonMod
+
+__all__ = ["FloorDiv", "Max", "Min", "Mod", "Prover", "PythonMod", "example_size", "expression"]
+
+# What a size that depends on data is taken to be, where an example is needed.
+_UNKNOWN_SIZE = 64
+
+
+def expression(size: Any) -> sympy.Expr:
+    return size.node.expr if isinstance(size, (torch.SymInt, torch.SymFloat)) else sympy.sympify(size)
+
+
+def example_size(size: Any) -> int:
+    """The size in the call that is being compiled."""
+    if isinstance(size, torch.SymInt):
+        return _UNKNOWN_SIZE if size.node.hint is None else int(size.node.hint)
+    return size
+
+
+class Prover:
+    """Answers True only for what holds at every size that the graph's guards admit."""
+
+    def __init__(self, shape_env: Any) -> None:
+        self._shape_env = shape_env
+
+    def holds(self, claim: Any) -> bool:
+        if claim in (sympy.true, sympy.false) or self._shape_env is None:
+            return claim == sympy.true
+        return self._shape_env._maybe_evaluate_static(self._shape_env.replace(claim)) == sympy.true
+
+    def equal(self, a: sympy.Expr, b: Any) -> bool:
+        return a == b or self.holds(sympy.Eq(sympy.expand(a - b), 0))
+
+    def at_most(self, a: Any, b: Any) -> bool:
+        return self.holds(sympy.Ge(sympy.expand(b - a), 0))
+
+    def quotient(self, a: sympy.Expr, b: sympy.Expr) -> sympy.Expr | None:
+        """`a / b` if that is a whole number."""
+        if a.is_Integer and b.is_Integer:
+            return a // b if b and a % b == 0 else None
+        ratio = sympy.expand(a / b)
+        if not ratio.is_integer and not b.is_Atom:
+            ratio = sympy.cancel(ratio)
+        return ratio if ratio.is_integer else None

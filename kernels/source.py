@@ -1,0 +1,77 @@
+"""Fills a skeleton from a spec, and loads the result."""
+
+import functools
+import hashlib
+import linecache
+import math
+import re
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from .specs import Spec
+
+FEW_SPLITS, MOST_SPLITS = 8, 128
+
+
+def padded(width: int) -> int:
+    """A tile's size: a power of two, and no less than a matrix product takes."""
+    return max(16, 1 << (width - 1).bit_length())
+
+
+_SKELETONS = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).parent / "skeletons"),
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_SKELETONS.filters["padded"] = padded
+_SKELETONS.globals.update(LOG2E=math.log2(math.e), LN2=math.log(2), FEW_SPLITS=FEW_SPLITS, MOST_SPLITS=MOST_SPLITS)
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    spec: Spec
+    source: str
+
+    @functools.cached_property
+    def identifier(self) -> str:
+        return f"{self.spec.name}_{hashlib.sha256(self.source.encode()).hexdigest()[:10]}"
+
+    @functools.cached_property
+    def function(self) -> Any:
+        """The Triton function. Source stays in memory, and Triton's cache keys the binaries by its content."""
+        filename = f"<latentc>/{self.identifier}.py"
+        linecache.cache[filename] = (len(self.source), None, self.source.splitlines(keepends=True), filename)
+        namespace: dict[str, Any] = {"__name__": "latentc_generated"}
+        exec(compile(self.source, filename, "exec"), namespace)
+        return namespace[self.spec.name]
+
+    @property
+    def options(self) -> dict[str, Any]:
+        schedule = self.spec.schedule
+        options = {"num_warps": schedule.warps, "num_stages": schedule.stages}
+        return options | {"debug": True, "sanitize_overflow": False} if self.spec.asserts else options
+
+
+@functools.cache
+def generate(spec: Spec, parameters: tuple[str, ...]) -> Kernel:
+    generic = [name for name in parameters if name.partition("_stride_")[0] not in spec.vectorised]
+    signature = "\n".join([
+        "@triton.jit(do_not_specialize=[",
+        _wrap(", ".join(f'"{name}"' for name in generic), "    "),
+        "])",
+        f"def {spec.name}(",
+        _wrap(", ".join(parameters), "    "),
+        "):",
+    ])  # fmt: skip
+    body = _SKELETONS.get_template(f"{spec.skeleton}.py.jinja").render(spec=spec, signature=signature).strip()
+    header = f"{_wrap(repr(spec), '# ')}\nimport triton\nimport triton.language as tl\n\n\n"
+    return Kernel(spec, header + re.sub(r"\n\n+(?= )", "\n\n", body) + "\n")
+
+
+def _wrap(text: str, prefix: str) -> str:
+    return textwrap.fill(text, 116, initial_indent=prefix, subsequent_indent=prefix)

@@ -1,0 +1,170 @@
+"""Frozen descriptions of kernels. A spec holds everything that changes the generated source, and nothing else."""
+
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+# How a key's row is found.
+#   sequence  sequence i is page i
+#   tiles     a block table whose pages hold whole tiles: one lookup a tile
+#   keys      any other block table: one lookup a key
+#   slots     a list of slots for each query
+Addressing = Literal["sequence", "tiles", "keys", "slots"]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    rows: int
+    keys: int
+    warps: int = 4
+    stages: int = 1
+    interior_loop: bool = False  # a second loop, without masking, over tiles that every row sees whole
+
+
+@dataclass(frozen=True)
+class Visibility:
+    """Which of the arguments that hide keys are present."""
+
+    key_start: bool = False
+    key_end: bool = False
+    mask: Literal["bool", "additive"] | None = None
+    hiding_threshold: float = 0.0
+    holes: bool = False
+    ragged: bool = False
+
+
+@dataclass(frozen=True)
+class Paging:
+    addressing: Addressing = "sequence"
+    page_size: int = 0  # known only with a block table
+    flat: bool = False  # slot * row stride is the address
+
+
+@dataclass(frozen=True)
+class Field:
+    """A run of values in each cache row."""
+
+    width: int
+    row_stride: int
+    encoding: str = "plain"
+    per_head: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spec:
+    skeleton: ClassVar[str]
+    # Operands for which Triton may specialise on alignment. No other argument can cause a recompilation.
+    vectorised: ClassVar[tuple[str, ...]] = ()
+    asserts: ClassVar[bool] = False
+
+    schedule: Schedule
+    wide: bool = False  # 64-bit offsets
+
+    @property
+    def name(self) -> str:
+        return self.skeleton
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComputeSpec(Spec):
+    dtype: str  # of the matrix products' operands
+    tf32: bool = False
+    native_fp8: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionSpec(ComputeSpec):
+    """Without `value`, heads share each row and the values are the `content`; with it, each head has its own."""
+
+    skeleton = "attention"
+    vectorised = ("q", "q_rope", "content", "rope", "value", "out", "partial")
+
+    heads: int
+    content: Field
+    rope: Field | None
+    value: Field | None
+    paging: Paging
+    visibility: Visibility
+    selection_bits: bool = False
+    positive_scale: bool = True
+    softcap: bool = False
+    sinks: bool = False
+
+    @property
+    def name(self) -> str:
+        if self.paging.addressing == "slots":
+            return "gathered_attention"
+        return "split_decode" if self.value is None else "causal_prefill"
+
+
+@dataclass(frozen=True, kw_only=True)
+class MergeSpec(Spec):
+    skeleton = "merge_splits"
+    vectorised = ("partial", "out")
+
+    width: int
+    sinks: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpandSpec(ComputeSpec):
+    skeleton = "expand_latent"
+    vectorised = ("content", "rope", "weight", "out", "rope_out")
+
+    content: Field
+    rope: Field | None
+    width: int
+    depth: int  # latent values per step of the product
+    paging: Paging
+
+
+@dataclass(frozen=True, kw_only=True)
+class WriteSpec(Spec):
+    skeleton = "write_cache"
+    vectorised = ("content", "rope", "new_content", "new_rope")
+
+    content: Field
+    rope: Field | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SlotsSpec(Spec):
+    skeleton = "cache_slots"
+    asserts = True
+
+    offsets: bool
+    wrap: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoresSpec(ComputeSpec):
+    skeleton = "indexer_scores"
+    vectorised = ("q", "content", "scores")
+
+    heads: int
+    fp8_query: bool
+    content: Field
+    paging: Paging
+    visibility: Visibility
+
+
+@dataclass(frozen=True, kw_only=True)
+class TopkSpec(Spec):
+    """The first round reads scores by key number; later rounds read the winners of the round before."""
+
+    skeleton = "select_topk"
+    vectorised = ("scores",)
+
+    first_round: bool
+    visibility: Visibility
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResolveSpec(Spec):
+    """Turns selected key numbers into slots or, with `as_bits`, into one bit a key."""
+
+    skeleton = "resolve_selection"
+
+    paging: Paging
+    visibility: Visibility
+    distinct: bool
+    as_bits: bool

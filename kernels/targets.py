@@ -1,0 +1,35 @@
+"""The facts about a card that schedules depend on."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Target:
+    arch: int
+    multiprocessors: int
+    shared_bytes: int  # the most that one program may use
+
+    @property
+    def has_fp8(self) -> bool:
+        return self.arch >= 89
+
+
+# A100, H100 and H200, B200, RTX 5090.
+TARGETS = {
+    80: Target(80, 108, 166_912),
+    90: Target(90, 132, 232_448),
+    100: Target(100, 148, 232_448),
+    120: Target(120, 170, 101_376),
+}
+# Few multiprocessors keep interpretation quick, and still split the keys of a small batch.
+INTERPRETER = Target(80, 12, 166_912)
+OLDEST_ARCH = 80
+
+
+@functools.cache
+def target_of(device: torch.device) -> Target:
+    card = torch.cuda.get_device_properties(device)
+    return Target(10 * card.major + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin)

@@ -1,0 +1,107 @@
+"""Every use of Triton's private API: compiling without a card, and interpreting one kernel correctly."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime import interpreter
+from triton.runtime.errors import OutOfResources
+from triton.runtime.jit import JITFunction, create_function_from_signature
+
+__all__ = ["OutOfResources", "cross_compile", "interpret"]
+
+# The interpreter patches `triton.language` for the whole process while it runs.
+_INTERPRETING = threading.Lock()
+
+
+def cross_compile(function: Any, arch: int, arguments: dict[str, Any], options: dict[str, Any]) -> Any:
+    """Build `function` as a launch with `arguments` would, specialised the same way."""
+    target = GPUTarget("cuda", arch, 32)
+    backend = make_backend(target)
+    bind = create_function_from_signature(function.signature, function.params, backend)
+    bound, specialisation, rest = bind(*arguments.values(), **options)
+    parsed, signature, constants, attributes = function._pack_args(backend, options, bound, specialisation, rest)
+    return triton.compile(ASTSource(function, signature, constants, attributes), target, vars(parsed))
+
+
+def interpret(function: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> None:
+    tensors = [value for value in arguments.values() if isinstance(value, torch.Tensor)]
+    with _INTERPRETING, _mended_interpreter(tensors), np.errstate(all="ignore"):
+        interpreter.GridExecutor(_rewritten(function.fn), list(arguments), grid)(*arguments.values())
+
+
+@functools.cache
+def _rewritten(function: Any) -> Any:
+    return interpreter.InterpretedFunction(function).rewrite()
+
+
+@contextlib.contextmanager
+def _mended_interpreter(tensors: list[torch.Tensor]) -> Iterator[None]:
+    builder = interpreter.InterpreterBuilder
+    cast, dot = builder.cast_impl, builder.create_dot
+    load, store, atomic = builder.create_masked_load, builder.create_masked_store, builder.create_atomic_rmw
+    patch_language = interpreter._patch_lang
+    extents = [_extent(tensor) for tensor in tensors if tensor.numel()]
+
+    def exact_cast(self: Any, source: Any, kind: Any) -> Any:
+        # The interpreter holds bf16 as raw integers, and truncates where a card rounds.
+        if tl.bfloat16 not in (source.dtype.scalar, kind.scalar):
+            return cast(self, source, kind)
+        if source.dtype.scalar == tl.bfloat16:
+            widened = (source.data.astype(np.uint32) << 16).view(np.float32)
+            return cast(self, interpreter.TensorHandle(widened, tl.float32), kind)
+        rounded = torch.from_numpy(source.data.astype(np.float32)).bfloat16()
+        return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+
+    def exact_dot(self: Any, a: Any, b: Any, *rest: Any) -> Any:
+        return dot(self, exact_cast(self, a, tl.float32), exact_cast(self, b, tl.float32), *rest)
+
+    def checked(access: Any, pointer_at: int, mask_at: int) -> Any:
+        def guarded(self: Any, *args: Any, **kwargs: Any) -> Any:
+            addresses = args[pointer_at].data[args[mask_at].data.astype(bool)]
+            if addresses.size and not any(a <= addresses.min() and addresses.max() < b for a, b in extents):
+                raise IndexError("a kernel reached outside its tensors")
+            return access(self, *args, **kwargs)
+
+        return guarded
+
+    def patch_language_for_loops(function: Any) -> Any:
+        # Triton 3.6 calls int() on an array, which numpy 2.4 refuses; and a loop counter must be a tensor.
+        scope = patch_language(function)
+        scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
+        scope.set_attr(tl, "range", lambda *bounds, **_: map(interpreter._implicit_cvt, range(*bounds)))
+        # `tl.sum` and its kin were defined outside the interpreter, and reach the builtins through `core`.
+        interpreter._patch_builtin(tl.core, interpreter.interpreter_builder, scope)
+        interpreter._patch_lang_core(tl.core, scope)
+        return scope
+
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return _rewritten(self.fn)(*args, **kwargs)
+
+    with (
+        mock.patch.multiple(
+            builder,
+            cast_impl=exact_cast,
+            create_dot=exact_dot,
+            create_masked_load=checked(load, 0, 1),
+            create_masked_store=checked(store, 0, 2),
+            create_atomic_rmw=checked(atomic, 1, 3),
+        ),
+        mock.patch.object(interpreter, "_patch_lang", patch_language_for_loops),
+        mock.patch.object(JITFunction, "__call__", call),
+    ):
+        yield
+
+
+def _extent(tensor: torch.Tensor) -> tuple[int, int]:
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()

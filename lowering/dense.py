@@ -1,0 +1,160 @@
+"""Lowers `mla_attention`, in absorbed or expanded form."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from ..ir import formats
+from ..ir.attention import Attention, MlaAttention
+from ..kernels.launchers import Launcher, needs_wide_offsets, strided
+from ..kernels.source import padded
+from ..kernels.specs import ExpandSpec, Schedule
+from . import cost, operands, schedules
+from .attention_kernel import launch_attention
+from .schedules import ceil_div
+
+AttentionT = TypeVar("AttentionT", bound=Attention)
+
+
+def lower_mla_attention(op: MlaAttention, launcher: Launcher) -> tuple[Tensor, Tensor]:
+    out, lse = op.empty_outputs()
+    if not op.key_limit or not op.cache.numel() or not lse.numel():
+        return out.zero_(), lse.fill_(-torch.inf)
+    if cost.choose_form(op) == "expanded" and can_expand(op):
+        run_expanded(launcher, op, out, lse)
+    else:
+        run_absorbed(launcher, op, out, lse, launch_attention)
+    return out, lse
+
+
+def run_absorbed(
+    launcher: Launcher,
+    op: AttentionT,
+    out: Tensor,
+    lse: Tensor,
+    attend: Callable[[Launcher, AttentionT, Tensor, Tensor], None],
+) -> None:
+    """Applies the projections to the queries and the output, around `attend`."""
+    if op.key_weight is None or op.value_weight is None:
+        attend(launcher, op, out, lse)
+        return
+    bytes_per_query = op.q.shape[2] * op.latent_width * op.q.itemsize
+    for piece, (piece_out, piece_lse) in operands.within_budget(op, bytes_per_query, out, lse):
+        q = torch.bmm(_by_head(piece.q), op.key_weight).transpose(0, 1).unflatten(0, piece.q.shape[:2])
+        mixed = q.new_empty(q.shape)
+        attend(launcher, dataclasses.replace(piece, q=q, key_weight=None, value_weight=None), mixed, piece_lse)
+        # A piece is whole sequences or part of one, so this is a view of the output.
+        torch.bmm(_by_head(mixed), op.value_weight.mT, out=_by_head(piece_out))
+
+
+def _by_head(rows: Tensor) -> Tensor:
+    return rows.flatten(0, 1).transpose(0, 1)
+
+
+def _expanded_bytes_per_head(op: Attention) -> int:
+    return op.key_limit * (op.q.shape[3] + op.value_width) * op.q.itemsize
+
+
+def can_expand(op: Attention) -> bool:
+    """Whether one head's keys and values fit the scratch budget. A ragged batch is expanded as a whole."""
+    sequences = 1 if op.query_start_loc is None else op.sequence_count
+    return op.key_weight is not None and sequences * _expanded_bytes_per_head(op) <= operands.SCRATCH_BYTES
+
+
+def run_expanded(launcher: Launcher, op: Attention, out: Tensor, lse: Tensor, bits: Tensor | None = None) -> None:
+    """Expands the live keys for as many sequences and heads at a time as the scratch budget holds."""
+    batch, tokens, heads, _ = op.q.shape
+    units = operands.SCRATCH_BYTES // _expanded_bytes_per_head(op)
+    for first in range(0, batch, units):
+        batches = slice(first, first + units)
+        piece = op if batch <= units else operands.restrict(op, batches, slice(0, tokens))
+        live = _live_keys(piece)
+        step = ceil_div(heads, ceil_div(heads, units // piece.sequence_count))
+        for head in range(0, heads, step):
+            group = slice(head, head + step)
+            expanded, value = _expand_heads(launcher, piece, group, live)
+            piece_bits = None if bits is None else bits[batches]
+            launch_attention(
+                launcher, expanded, out[batches, :, group], lse[batches, :, group], value=value, bits=piece_bits
+            )
+
+
+def _live_keys(op: Attention) -> tuple[Tensor, Tensor]:
+    """For each sequence, a range that holds every key its queries see."""
+
+    def extreme(bound: Tensor | None, reduce: str, default: int) -> Tensor:
+        if bound is None:
+            return op.q.new_full((1,), default, dtype=torch.int32)
+        if op.query_start_loc is None:
+            return getattr(bound, reduce)(1).clamp_min(0)
+        token = torch.arange(op.q.shape[1], device=op.device)
+        sequence = torch.searchsorted(op.query_start_loc[1:].contiguous(), token, right=True)
+        extremes = bound.new_zeros(op.sequence_count + 1)
+        return extremes.scatter_reduce_(0, sequence, op.per_query(bound)[0], reduce, include_self=False).clamp_min(0)
+
+    return extreme(op.key_start, "amin", 0), extreme(op.key_end, "amax", op.key_limit)
+
+
+def _expand_heads(
+    launcher: Launcher, op: Attention, group: slice, live: tuple[Tensor, Tensor]
+) -> tuple[Attention, Tensor]:
+    assert op.key_weight is not None and op.value_weight is not None
+    rope = operands.typed_rope(op.rope_cache, op.cache_format)
+    rope_copy = None if rope is None else op.q.new_empty((op.sequence_count, op.key_limit, op.rope_width))
+    expanded = dataclasses.replace(
+        op,
+        q=op.q[:, :, group],
+        q_rope=None if op.q_rope is None else op.q_rope[:, :, group],
+        latent_cache=_project(launcher, op, op.key_weight[group], live, rope, rope_copy),
+        rope_cache=rope_copy,
+        cache_format=formats.PLAIN,
+        block_table=None,
+        mask=op.mask if op.mask is None or op.mask.shape[2] == 1 else op.mask[:, :, group],
+        sinks=None if op.sinks is None else op.sinks[group],
+    )
+    return expanded, _project(launcher, op, op.value_weight[group], live)
+
+
+def _project(
+    launcher: Launcher,
+    op: Attention,
+    weight: Tensor,
+    live: tuple[Tensor, Tensor],
+    rope: Tensor | None = None,
+    rope_copy: Tensor | None = None,
+) -> Tensor:
+    heads, width, latent = weight.shape
+    out = op.q.new_empty((op.sequence_count, op.key_limit, heads, width))
+    arguments = {
+        **operands.cache_arguments("content", op.cache),
+        **operands.cache_arguments("rope", rope),
+        **operands.paging_arguments(op),
+        **strided("weight", weight, "hdc"),
+        **strided("out", out, "pr"),
+        **strided("rope_out", rope_copy, ""),
+        **strided("live_start", live[0], "s"),
+        **strided("live_end", live[1], "s"),
+        "columns": heads * width,
+        "key_limit": op.key_limit,
+    }
+
+    def launch(schedule: Schedule) -> None:
+        spec = ExpandSpec(
+            schedule=schedule,
+            wide=needs_wide_offsets(arguments),
+            **operands.precision(op.q.dtype),
+            native_fp8=launcher.target.has_fp8,
+            content=operands.field_of(op.cache, latent, op.cache_format),
+            rope=None if rope is None else operands.field_of(rope, rope.shape[-1]),
+            width=width,
+            depth=min(128 // op.q.itemsize, padded(latent)),
+            paging=operands.paging_of(op, schedule.keys),
+        )
+        programs = op.sequence_count * ceil_div(op.key_limit, schedule.keys) * ceil_div(heads * width, schedule.rows)
+        launcher.launch(spec, (programs,), arguments)
+
+    schedules.first_that_fits(schedules.for_expansion(op.q.itemsize), launch)
+    return out

@@ -1,0 +1,109 @@
+"""Lowers `indexer_topk`: scores into scratch, then one or more rounds of selection."""
+
+import dataclasses
+
+import torch
+from torch import Tensor
+
+from ..ir import formats
+from ..ir.indexer import IndexerTopk
+from ..kernels.launchers import Launcher, needs_wide_offsets, strided
+from ..kernels.specs import Schedule, ScoresSpec, TopkSpec
+from . import operands, schedules
+from .schedules import ceil_div
+
+_ROW_ALIGNMENT = 256  # a multiple of every tile of keys
+_SCORING_PROGRAMS_PER_MULTIPROCESSOR = 16
+
+
+def lower_indexer_topk(op: IndexerTopk, launcher: Launcher) -> tuple[Tensor, Tensor]:
+    chunk = schedules.TOPK.keys
+    if op.key_limit > chunk and 2 * op.k > chunk:
+        raise ValueError(f'indexer_topk: k is {op.k}; the kernels keep at most {chunk // 2}. Use kernels="reference"')
+    scores, indices = op.empty_outputs()
+    if not op.key_limit or not op.cache.numel() or not scores.numel():
+        return scores.fill_(-torch.inf), indices.fill_(-1)
+    width = _aligned(op.key_limit)
+    for piece, outputs in operands.within_budget(op, 4 * width, scores, indices):
+        scratch = scores.new_empty((piece.q.shape[0] * piece.q.shape[1], width))
+        _score(launcher, piece, scratch)
+        select_topk(launcher, piece, scratch, *(output.flatten(0, 1) for output in outputs))
+    return scores, indices
+
+
+def _aligned(width: int) -> int:
+    return _ROW_ALIGNMENT * ceil_div(width, _ROW_ALIGNMENT)
+
+
+def _operand_dtype(op: IndexerTopk, launcher: Launcher) -> torch.dtype:
+    """The narrowest type that holds the queries and the keys exactly."""
+    keys = op.cache.dtype if op.cache_format == formats.PLAIN else formats.FP8
+    wider = {op.q.dtype, keys} - {formats.FP8}
+    if not wider:
+        return formats.FP8 if launcher.target.has_fp8 else torch.float16
+    return wider.pop() if len(wider) == 1 else torch.float32
+
+
+def _score(launcher: Launcher, op: IndexerTopk, scratch: Tensor) -> None:
+    unmasked = dataclasses.replace(op, mask=None, holes=None)
+    fp8_query = op.q.dtype == formats.FP8
+    dtype = _operand_dtype(op, launcher)
+    arguments = {
+        **strided("q", op.q.view(torch.uint8) if fp8_query else op.q, "bthc"),
+        **strided("weights", op.weights, "bth"),
+        **operands.cache_arguments("content", op.cache),
+        **operands.paging_arguments(op),
+        **operands.visibility_arguments(unmasked, op.key_limit),
+        **strided("scores", scratch, "r"),
+    }
+
+    def launch(schedule: Schedule) -> None:
+        spec = ScoresSpec(
+            schedule=schedule,
+            wide=needs_wide_offsets(arguments),
+            **({"dtype": "float8e4nv"} if dtype == formats.FP8 else operands.precision(dtype)),
+            native_fp8=launcher.target.has_fp8,
+            heads=op.q.shape[2],
+            fp8_query=fp8_query,
+            content=operands.field_of(op.cache, op.q.shape[3], op.cache_format),
+            paging=operands.paging_of(op, schedule.keys),
+            visibility=operands.visibility_of(unmasked),
+        )
+        blocks = operands.block_count(op, 1, schedule.rows)
+        wanted = _SCORING_PROGRAMS_PER_MULTIPROCESSOR * launcher.target.multiprocessors
+        splits = max(1, min(wanted // blocks, op.key_limit // (4 * schedule.keys)))
+        launcher.launch(spec, (blocks, splits), arguments | {"blocks": blocks, "splits": splits})
+
+    page_size = None if op.block_table is None else op.cache.shape[1]
+    schedules.first_that_fits(
+        schedules.for_scores(min(2, op.q.shape[1]), op.q.shape[2], page_size, dtype.itemsize), launch
+    )
+
+
+def select_topk(launcher: Launcher, op: IndexerTopk, scores: Tensor, best_scores: Tensor, best_keys: Tensor) -> None:
+    """Each round keeps the best `k` of every chunk, in order, until one chunk is left."""
+    width, sources = op.key_limit, None
+    while True:
+        chunks = ceil_div(width, schedules.TOPK.keys)
+        shape = scores.shape[0], _aligned(chunks * op.k)
+        kept = (best_scores, best_keys) if chunks == 1 else (best_scores.new_empty(shape), best_keys.new_empty(shape))
+        arguments = {
+            **strided("scores", scores, "r"),
+            **strided("sources", sources, ""),
+            **operands.visibility_arguments(op, width),
+            "best_scores": kept[0],
+            "best_keys": kept[1],
+            "out_stride_r": kept[0].stride(0),
+            "k": op.k,
+        }
+        spec = TopkSpec(
+            schedule=schedules.TOPK,
+            wide=needs_wide_offsets(arguments),
+            first_round=sources is None,
+            visibility=operands.visibility_of(op),
+        )
+        launcher.launch(spec, (operands.block_count(op, 1, 1), chunks), arguments)
+        if chunks == 1:
+            return
+        (scores, sources), width = kept, chunks * op.k
+        op = dataclasses.replace(op, key_start=None, key_end=None, mask=None, holes=None, query_start_loc=None)

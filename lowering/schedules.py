@@ -1,0 +1,119 @@
+"""Tile shapes, by table and rule. Nothing is tuned at run time, so no launch depends on a live cache."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+
+from ..kernels.launchers import TooLarge
+from ..kernels.source import MOST_SPLITS, padded
+from ..kernels.specs import Schedule
+from ..kernels.targets import Target
+
+# Best first on an H200, in bf16 at DeepSeek's widths. `_shrinking` adapts them to other cards, dtypes and widths.
+DECODE = {
+    16: Schedule(rows=16, keys=64, warps=4, stages=3),
+    32: Schedule(rows=32, keys=64, warps=8, stages=3),
+    64: Schedule(rows=64, keys=64, warps=8, stages=2),
+}
+PREFILL = Schedule(rows=128, keys=64, warps=8, stages=3, interior_loop=True)
+GATHER_PER_HEAD = Schedule(rows=16, keys=64, warps=4, stages=3)
+EXPAND = Schedule(rows=128, keys=128, warps=8, stages=3)
+SCORES_DECODE = Schedule(rows=1, keys=64, warps=4, stages=3)
+SCORES_PREFILL = Schedule(rows=2, keys=128, warps=4, stages=3)
+MERGE = Schedule(rows=1, keys=4096, warps=4)
+WRITE = Schedule(rows=4, keys=1, warps=4)
+SLOTS = Schedule(rows=256, keys=1, warps=4)
+RESOLVE = Schedule(rows=1, keys=2048, warps=8)
+# `keys` is the chunk held in registers, and `rows` the tile in which the winners are written.
+TOPK = Schedule(rows=8192, keys=32768, warps=16)
+
+# An accumulator larger than this, in values a thread, leaves too few registers for the rest.
+_ACCUMULATOR_LIMIT = 128
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _shrinking(best: Schedule, fits: Callable[[Schedule], bool], least_rows: int = 16) -> Iterator[Schedule]:
+    """`best` and ever smaller variants, from the first that is expected to fit."""
+    schedule = best
+    while True:
+        if schedule.keys > 32:
+            smaller = dataclasses.replace(schedule, keys=schedule.keys // 2)
+        elif schedule.stages > 2:
+            smaller = dataclasses.replace(schedule, stages=2)
+        elif schedule.rows > least_rows:
+            smaller = dataclasses.replace(schedule, rows=schedule.rows // 2)
+        elif schedule.keys > 16:
+            smaller = dataclasses.replace(schedule, keys=16)
+        elif schedule.stages > 1:
+            smaller = dataclasses.replace(schedule, stages=1)
+        else:
+            yield schedule
+            return
+        if fits(schedule):
+            yield schedule
+        schedule = smaller
+
+
+@functools.cache
+def for_attention(
+    best: Schedule, target: Target, key_width: int, row_width: int, value_width: int, itemsize: int
+) -> tuple[Schedule, ...]:
+    """`key_width` counts what a query meets, and `row_width` all that is loaded for one key."""
+    if itemsize == 4:
+        # fp32 products are unrolled into scalar instructions, and large tiles take minutes to compile.
+        best = dataclasses.replace(best, rows=min(best.rows, 32), keys=16, stages=2, warps=8)
+    while best.rows > 16 and best.rows * padded(value_width) > _ACCUMULATOR_LIMIT * 32 * best.warps:
+        best = dataclasses.replace(best, rows=best.rows // 2)
+
+    def fits(schedule: Schedule) -> bool:
+        # Hopper's asynchronous products hold one more tile in flight than the older ones do.
+        asynchronous = target.arch in (90, 100) and schedule.rows >= 64
+        buffers = max(1, schedule.stages - (not asynchronous))
+        return (schedule.rows * key_width + buffers * schedule.keys * row_width) * itemsize <= target.shared_bytes
+
+    return tuple(_shrinking(best, fits))
+
+
+def decode_for(rows: int) -> Schedule:
+    return DECODE[min(64, padded(rows))]
+
+
+@functools.cache
+def for_scores(queries: int, heads: int, page_size: int | None, itemsize: int) -> tuple[Schedule, ...]:
+    best = SCORES_DECODE if queries == 1 or padded(heads) > 64 else SCORES_PREFILL
+    if itemsize == 4:
+        best = dataclasses.replace(best, rows=1, keys=32, stages=2)
+    if page_size is not None and page_size % best.keys and page_size % 64 == 0:
+        best = dataclasses.replace(best, keys=64)
+    return tuple(_shrinking(best, lambda _: True, least_rows=1))
+
+
+@functools.cache
+def for_expansion(itemsize: int) -> tuple[Schedule, ...]:
+    best = EXPAND if itemsize < 4 else Schedule(rows=64, keys=32, warps=4, stages=2)
+    return tuple(_shrinking(best, lambda _: True))
+
+
+def first_that_fits(schedules: tuple[Schedule, ...], launch: Callable[[Schedule], None]) -> None:
+    for schedule in schedules:
+        try:
+            return launch(schedule)
+        except TooLarge:
+            continue
+    raise TooLarge('even the smallest tiles exceed this card\'s shared memory at these widths; use kernels="reference"')
+
+
+@functools.lru_cache(4096)
+def split_count(programs: int, tiles: int, multiprocessors: int) -> int:
+    """Into how many parts to cut each program's keys. The kernel cuts the live keys; `tiles` only bounds them."""
+    tiles = min(tiles, 512)
+
+    def duration(splits: int) -> int:
+        # Starting and finishing a program takes about as long as three tiles, and so does the merge.
+        waves = ceil_div(programs * splits, multiprocessors)
+        return waves * (ceil_div(tiles, splits) + 3) + 3 * (splits > 1)
+
+    return min(range(1, max(1, min(MOST_SPLITS, tiles, 4 * multiprocessors // programs)) + 1), key=duration)
