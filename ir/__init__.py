@@ -3,6 +3,7 @@
 from .attention import MlaAttention, SparseAttention
 from .indexer import IndexerTopk, RankSelection
 from .kv_update import CacheSlots, KvUpdate
+from .materialise import Materialise
 from .op import KERNELS, Op, bind, op_class
 
 __all__ = [
@@ -10,6 +11,7 @@ __all__ = [
     "CacheSlots",
     "IndexerTopk",
     "KvUpdate",
+    "Materialise",
     "MlaAttention",
     "Op",
     "RankSelection",

@@ -1,12 +1,11 @@
-"""Sizes as sympy expressions, and proofs about them that add no guard. The one user of `SymInt`'s insides."""
+"""Sizes as sympy expressions, and proofs about them that add no guard."""
 
 from typing import Any
 
 import sympy
 import torch
-from torch.utils._sympy.functions import FloorDiv, Max, Min, Mod, PythonMod
 
-__all__ = ["FloorDiv", "Max", "Min", "Mod", "Prover", "PythonMod", "example_size", "expression"]
+from .torch_internals import evaluate_without_guards, example_values
 
 # What a size that depends on data is taken to be, where an example is needed.
 _UNKNOWN_SIZE = 64
@@ -32,7 +31,13 @@ class Prover:
     def holds(self, claim: Any) -> bool:
         if claim in (sympy.true, sympy.false) or self._shape_env is None:
             return claim == sympy.true
-        return self._shape_env._maybe_evaluate_static(self._shape_env.replace(claim)) == sympy.true
+        return evaluate_without_guards(self._shape_env, claim) == sympy.true
+
+    def example(self, size: sympy.Expr) -> int:
+        """A likely value, to steer a search whose outcome is then proved."""
+        if not size.is_Integer:
+            size = size.xreplace(example_values(self._shape_env))
+        return int(size.xreplace(dict.fromkeys(size.free_symbols, sympy.Integer(_UNKNOWN_SIZE))))
 
     def equal(self, a: sympy.Expr, b: Any) -> bool:
         return a == b or self.holds(sympy.Eq(sympy.expand(a - b), 0))

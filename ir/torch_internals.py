@@ -1,0 +1,73 @@
+"""Every use of torch's private API. It lives in the lowest layer so that all the others can import it."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dispatch.python import enable_python_dispatcher as symbolic_kernels
+from torch.utils._pytree import tree_leaves
+from torch.utils._sympy.functions import FloorDiv, Max, Min, Mod, PythonMod
+
+__all__ = ["FloorDiv", "Max", "Min", "Mod", "PythonMod", "symbolic_kernels", "tree_leaves"]
+
+SET_GRAD_ENABLED = torch._C._set_grad_enabled
+
+
+def schema(target: Any) -> Any:
+    return getattr(target, "_schema", None)
+
+
+def overload_for(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The overload that calling `target` picks."""
+    if not isinstance(target, torch._ops.OpOverloadPacket):
+        return target
+    return getattr(target, torch._C._jit_resolve_packet(target._qualified_op_name, *args, **kwargs))
+
+
+def evaluate_without_guards(shape_env: Any, claim: Any) -> Any:
+    return shape_env._maybe_evaluate_static(shape_env.replace(claim))
+
+
+def example_values(shape_env: Any) -> Any:
+    return shape_env.backed_var_to_val
+
+
+@contextlib.contextmanager
+def outside_dynamo_tracing() -> Iterator[None]:
+    """Within Dynamo's context, a trace would use the backend's fake mode rather than its inputs' own."""
+    with torch._guards.tracing(None):
+        yield
+
+
+def inductor_mode(mode: str | None) -> dict[str, Any]:
+    from torch._inductor import list_mode_options
+
+    return dict(list_mode_options(mode)) if mode else {}
+
+
+def inductor_modes() -> list[str]:
+    from torch._inductor import list_mode_options
+
+    return list(list_mode_options())
+
+
+def inductor_option_exists(name: str) -> bool:
+    from torch._inductor import config
+
+    return name in config.get_config_copy()
+
+
+def compile_with_inductor(module: fx.GraphModule, inputs: list[Any], settings: dict[str, Any]) -> Callable[..., Any]:
+    return torch._TorchCompileInductorWrapper(None, settings, None)(module, inputs)
+
+
+def reset_inductor() -> None:
+    """Drop recorded CUDA graphs, as `torch.compiler.reset()` has Inductor's own backend do."""
+    if torch.cuda.is_initialized():
+        torch._TorchCompileInductorWrapper("reduce-overhead", None, None).reset()
+
+
+def register_backend(backend: Any, name: str) -> None:
+    torch._dynamo.register_backend(backend, name)

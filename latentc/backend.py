@@ -1,0 +1,82 @@
+"""The `torch.compile` backend."""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable, Mapping
+from importlib import metadata
+from typing import Any
+
+from torch import fx
+
+from .ir import torch_internals as internals
+from .options import Options
+from .passes import Declined
+from .report import Report, publish
+from .rewrite import rewrite
+
+NAME = "latentc"
+
+
+class DeclinedWarning(UserWarning):
+    """Part of a model was left to Inductor. The result is right, but slower than it could be."""
+
+
+class DeclinedError(RuntimeError):
+    """The same, under the `strict` option."""
+
+
+_warned: set[Declined] = set()
+
+
+class Backend:
+    __name__ = NAME
+
+    def __call__(
+        self,
+        module: fx.GraphModule,
+        inputs: list[Any],
+        *,
+        mode: str | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> Callable[..., Any]:
+        parsed = Options.parse(mode, options)
+        report = rewrite(module, parsed)
+        publish(report)
+        announce(report, parsed.strict)
+        settings = parsed.inductor_settings()
+        if any(op.runs_on != "triton" for op in report.rewrites):
+            # The references and the interpreter read lengths on the host, which a CUDA graph cannot capture.
+            settings["triton.cudagraphs"] = False
+        return internals.compile_with_inductor(module, inputs, settings)
+
+    def reset(self) -> None:
+        """Called by `torch.compiler.reset()`."""
+        _warned.clear()
+        internals.reset_inductor()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Backend":
+        # Dynamo recompiles for a backend that is not equal to the last, and transformers copies it.
+        return self
+
+
+def announce(report: Report, strict: bool) -> None:
+    counts = Counter(report.declined)
+    if strict and any(declined.what != "cache write" for declined in counts):
+        raise DeclinedError(_describe(counts))
+    news = Counter({declined: count for declined, count in counts.items() if declined not in _warned})
+    if news:
+        _warned.update(news)
+        warnings.warn(_describe(news), DeclinedWarning, stacklevel=2)
+
+
+def _describe(counts: Counter[Declined]) -> str:
+    return "latentc left to Inductor: " + "; ".join(f"{count} x {declined}" for declined, count in counts.items())
+
+
+backend = Backend()
+
+
+def register() -> None:
+    # An installed package is registered through its entry point, and torch refuses the same name twice.
+    if not metadata.entry_points(group="torch_dynamo_backends", name=NAME):
+        internals.register_backend(backend, NAME)

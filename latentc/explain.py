@@ -1,0 +1,51 @@
+"""Shows what the backend would do with one call, without compiling it."""
+
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from .options import Options
+from .report import Report, publish
+from .rewrite import rewrite
+
+
+class Explanation(Report):
+    """The reports of all of a call's graphs, as one."""
+
+    def __init__(self, graphs: list[Report]) -> None:
+        super().__init__(
+            [r for graph in graphs for r in graph.rewrites], [d for graph in graphs for d in graph.declined]
+        )
+        self.graphs = graphs
+
+    def __str__(self) -> str:
+        breaks = f"\n  Dynamo cut the call into {len(self.graphs)} graphs." if len(self.graphs) > 1 else ""
+        return super().__str__() + breaks
+
+    __repr__ = __str__
+
+
+def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+    """Runs `model(*args, **kwargs)` once without gradients, through the passes but not through Inductor.
+
+    The call is real: a cache that it is given advances.
+    """
+    graphs: list[Report] = []
+
+    def explaining(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        graphs.append(rewrite(module, Options.parse()))
+        publish(graphs[-1])
+        return module.forward
+
+    def call() -> None:
+        # `model.compile()` would send the call to its own backend.
+        getattr(model, "forward", model)(*args, **kwargs)
+
+    # A code object of its own keeps this from counting towards anyone's recompilation limit.
+    entry = types.FunctionType(call.__code__.replace(), call.__globals__, closure=call.__closure__)
+    with torch.no_grad():
+        torch.compile(entry, backend=explaining, dynamic=False)()
+    return Explanation(graphs)

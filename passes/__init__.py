@@ -1,0 +1,31 @@
+"""The rewrites, and the order in which they run."""
+
+from .assemble_cat import assemble_cat
+from .batch_slots import batch_slots
+from .drop_ranking import drop_ranking
+from .functionalise_locals import functionalise_locals
+from .manager import Context, Declined, Pass, run_passes
+from .mask_bounds import mask_bounds
+from .match_attention import match_attention, match_sparse_attention
+from .match_indexer import match_indexer
+from .merge_cache_writes import merge_cache_writes
+from .protect_searchsorted import protect_searchsorted
+from .share_metadata import share_metadata
+from .split_cache_writes import split_cache_writes
+
+PIPELINE: tuple[Pass, ...] = (
+    assemble_cat,
+    functionalise_locals,
+    match_sparse_attention,
+    match_attention,
+    match_indexer,
+    split_cache_writes,
+    mask_bounds,
+    protect_searchsorted,
+    share_metadata,
+    merge_cache_writes,
+    batch_slots,
+    drop_ranking,
+)
+
+__all__ = ["PIPELINE", "Context", "Declined", "Pass", "run_passes"]

@@ -1,0 +1,21 @@
+"""An in-place op on a temporary that nothing else sees afterwards becomes its out-of-place twin."""
+
+from torch import fx
+
+from .graph import Builder, aliases, aten, is_pure, op_name
+from .manager import Context
+
+_ARITHMETIC = ("add", "sub", "mul", "div", "neg", "relu", "tanh", "exp", "clamp", "clamp_min", "tril", "triu")
+_MASKING = ("masked_fill", "scatter", "scatter_add", "logical_and", "logical_or", "logical_not", "bitwise_not")
+_OUT_OF_PLACE = {f"{name}_": name for name in (*_ARITHMETIC, *_MASKING, "bitwise_and", "bitwise_or")}
+_OUT_OF_PLACE |= {"__iand__": "__and__", "__ior__": "__or__"}
+
+
+def functionalise_locals(graph: fx.Graph, context: Context) -> None:
+    for node in [node for node in graph.nodes if op_name(node) in _OUT_OF_PLACE]:
+        earlier = [alias for alias in aliases(node) if alias < node]
+        if not is_pure(earlier[0]) or any(node < user for alias in earlier for user in alias.users):
+            continue
+        build = Builder(node)
+        build.replace(node, build.call(getattr(aten, _OUT_OF_PLACE[op_name(node)]), *node.args, **node.kwargs))
+        graph.erase_node(node)

@@ -1,0 +1,65 @@
+"""Runs passes in order, verifying after each, and collects what they decline."""
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from torch import fx
+
+from ..ir.source import source_of
+from ..ir.verifier import VerificationError, verify
+from .graph import Decline, remove_dead_code
+
+
+@dataclass(frozen=True)
+class Declined:
+    """Something that looked like a pattern of ours, and was left to Inductor."""
+
+    what: str
+    reason: str
+    source: str  # the model's file and line
+
+    @classmethod
+    def at(cls, node: fx.Node, what: str, reason: str) -> "Declined":
+        return cls(what, reason, str(source_of(node) or "an unknown line"))
+
+    def __str__(self) -> str:
+        return f"{self.what} at {self.source}: {self.reason}"
+
+
+@dataclass
+class Context:
+    declined: list[Declined] = field(default_factory=list)
+
+    @contextlib.contextmanager
+    def attempt(self, what: str, node: fx.Node) -> Iterator[None]:
+        """Records a `Decline` raised inside. Nodes added before it are unused, and are removed after the pass."""
+        try:
+            yield
+        except Decline as decline:
+            self.declined.append(Declined.at(node, what, str(decline)))
+
+
+# A pass is a function that edits the graph in place. Its name is the function's.
+Pass = Callable[[fx.Graph, Context], None]
+
+
+def run_passes(
+    graph: fx.Graph,
+    passes: Sequence[Pass],
+    disable: Collection[str] = (),
+    after_each: Callable[[str, fx.Graph], None] | None = None,
+) -> Context:
+    context = Context()
+    for rewrite in passes:
+        if rewrite.__name__ in disable:
+            continue
+        rewrite(graph, context)
+        remove_dead_code(graph)
+        if after_each is not None:
+            after_each(rewrite.__name__, graph)
+        try:
+            verify(graph)
+        except VerificationError as error:
+            raise VerificationError(f"after {rewrite.__name__}: {error}") from None
+    return context

@@ -1,0 +1,146 @@
+"""Replaces a top-k over ReLU-weighted scores by `indexer_topk`."""
+
+import dataclasses
+import functools
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+
+from ..ir import IndexerTopk, RankSelection, op_class
+from ..ir.checks import FLOATS
+from ..ir.reader import hiding_threshold
+from .access import Access, Axis, size_of
+from .contraction import as_contraction, scaled, summand
+from .graph import Decline, Writes, arguments, descendants, is_pure, number, op_name, value
+from .manager import Context
+from .materialise import Materialiser
+from .scores import Scores, emit_mask, parse_scores
+from .tracer import Tracer
+
+
+@dataclass(frozen=True)
+class _WeightedRelu:
+    """`factor * sum over heads of product(weights) * relu(inner)`."""
+
+    inner: Access
+    factor: float = 1.0
+    weights: tuple[Access, ...] = ()
+    heads: tuple[Axis, ...] = ()
+
+
+def match_indexer(graph: fx.Graph, context: Context) -> None:
+    writes = Writes(graph)
+    for node in [node for node in graph.nodes if op_name(node) == "topk"]:
+        source = arguments(node)["self"]
+        if value(source).dtype in FLOATS and value(source).ndim:
+            tracer = Tracer(node, writes, rounding=value(source).dtype)
+            with context.attempt("indexer", node):
+                tracer.match(functools.partial(_rewrite, tracer, node))
+
+
+def _rewrite(tracer: Tracer, node: fx.Node) -> None:
+    given = arguments(node)
+    ranked, dims = tracer.whole(given["self"], refinable=True)
+    dim = given["dim"] % len(dims)
+    key = dims[dim]
+    scores = parse_scores(tracer, ranked, products=False)
+    candidates = ((bias, _weighted_relu(tracer, bias[1])) for bias in scores.biases)
+    bias, found = next(((bias, found) for bias, found in candidates if found), (None, None))
+    # A bare ReLU under a top-k is a sparse activation, and one that does not vary by key is an MLP's.
+    if bias is None or found is None or not (found.heads or found.weights):
+        return
+    if (key and not found.inner.varies_along(key)) or not parse_scores(tracer, found.inner).products:
+        return
+    scores = dataclasses.replace(scores, biases=[other for other in scores.biases if other is not bias])
+
+    inner_factor, inner = scaled(tracer, found.inner)
+    product = as_contraction(tracer, inner)
+    if product is None or len(product.summed) != 1:
+        raise Decline("the ReLU is not applied to a plain product of queries and keys")
+    sides = product.ordered_by(key) if key else (product.ordered_by(found.heads) or (product.left, product.right))[::-1]
+    if sides is None or sides[0].varies_along(found.heads):
+        raise Decline("its heads do not share their keys")
+    (key_factor, keys), queries = scaled(tracer, sides[0]), sides[1]
+    inner_factor *= key_factor
+    if inner_factor <= 0 or not given["largest"]:
+        raise Decline("it ranks negated scores, or keeps the smallest")
+    if any(weight.varies_along(key) for weight in found.weights):
+        raise Decline("its weights depend on the key")
+    if any(op_name(user) != "getitem" for user in node.users) or {keys.dtype, queries.dtype} - set(FLOATS):
+        raise Decline("its operands or results are not plain float tensors")
+    _check_hidden_scores(node, scores)
+
+    build = Materialiser(tracer)
+    rows = [axis for group in dims for axis in group if axis not in key]
+    groups = [axis for axis in rows if axis in keys.axes], [axis for axis in rows if axis not in keys.axes]
+    working = torch.promote_types(value(given["self"]).dtype, torch.float32)
+    sizes = [size_of(group) for group in (*groups, found.heads)]
+    weights = build.full(sizes, bias[0] * found.factor * inner_factor, dtype=working, device=value(keys.node).device)
+    for weight in found.weights:
+        weights = build.mul(weights, build.tensor(weight, *groups, found.heads, broadcast=True))
+    mask = emit_mask(build, scores, (*groups, ()), key)
+    selected = build.op(
+        IndexerTopk,
+        q=build.tensor(queries, *groups, found.heads, product.summed),
+        weights=weights,
+        key_cache=build.tensor(keys, groups[0], key, product.summed),
+        k=given["k"],
+        mask=mask,
+    )
+    fill = max(scores.fills, default=-math.inf)
+    ranking = build.op(RankSelection, scores=build.item(selected, 0), indices=build.item(selected, 1), fill=fill)
+    results = [build.item(ranking, 0), build.item(ranking, 1)]
+    if mask is not None and scores.biases:
+        results[0] = _with_mask_values(build, results[0], results[1], mask, fill)
+    place = tracer.axes("place", number(given["k"]))
+    laid_out = [
+        build.rearranged(result, [*groups, place], [*dims[:dim], place, *dims[dim + 1 :]]) for result in results
+    ]
+    for user in list(node.users):
+        build.replace(user, laid_out[user.args[1]])  # type: ignore[index]
+
+
+def _weighted_relu(tracer: Tracer, access: Access) -> _WeightedRelu | None:
+    factor, access = scaled(tracer, access)
+    name = tracer.computed_by(access)
+    options: list[tuple[Access, tuple[Access, ...], tuple[Axis, ...]]] = []
+    if name in ("relu", "clamp", "clamp_min", "clip", "maximum"):
+        source, *limits = (tracer.argument(access, argument) for argument in arguments(access.node).values())
+        is_relu = not limits or (tracer.constant(limits[0]) == 0 and limits[1:] in ([], [None]))
+        return _WeightedRelu(source, factor) if is_relu else None
+    if (product := as_contraction(tracer, access)) is not None:
+        options = [(product.left, (product.right,), product.summed), (product.right, (product.left,), product.summed)]
+    elif name == "sum" and value(access.node.args[0]).ndim:  # type: ignore[arg-type]
+        terms, heads = summand(tracer, access)
+        options = [(terms, (), heads)]
+    elif name == "mul":
+        first, second = (tracer.argument(access, argument) for argument in access.node.args)
+        options = (
+            [(first, (tracer.look(second),), ()), (second, (tracer.look(first),), ())]
+            if isinstance(second, Access)
+            else []
+        )
+    for inner, weights, heads in options:
+        if (found := _weighted_relu(tracer, inner)) is not None:
+            return _WeightedRelu(found.inner, factor * found.factor, weights + found.weights, heads + found.heads)
+    return None
+
+
+def _check_hidden_scores(node: fx.Node, scores: Scores) -> None:
+    """Hidden keys all come last with one score. That is eager's order only if the model's fill makes it so."""
+    if len(set(scores.fills)) <= 1 and not scores.graded_fills:
+        return
+    reached = descendants(node, lambda user: is_pure(user) and op_class(user) is None)
+    if any(not is_pure(user) for user in reached):
+        raise Decline(
+            "its results are used outside attention, and its mask leaves hidden keys in an order of their own"
+        )
+
+
+def _with_mask_values(build: Materialiser, scores: fx.Node, indices: fx.Node, mask: fx.Node, fill: float) -> fx.Node:
+    """A key that an additive mask hides has the mask's value as its score."""
+    added = build.cast(build.take_along_dim(build.select(mask, 2, 0), indices, 2), value(scores).dtype)
+    hidden = build.logical_and(build.eq(scores, fill), build.le(added, hiding_threshold(value(mask).dtype)))
+    return build.where(hidden, build.clamp_min(added, fill), scores)

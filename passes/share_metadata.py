@@ -1,0 +1,41 @@
+"""Keeps one of each set of identical computations, so that bounds and slots are made once a step, not once a layer."""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from .graph import Writes, is_pure, op_name, storages, value
+from .manager import Context
+from .tracer import VIEWS
+
+
+def share_metadata(graph: fx.Graph, context: Context) -> None:
+    writes = Writes(graph)
+    returned = {memory for node in graph.output_node().all_input_nodes for memory in storages(node)}
+    first_seen: dict[Any, fx.Node] = {}
+    for node in list(graph.nodes):
+        if not is_pure(node) or node.users.keys() & {graph.output_node()}:
+            continue
+        is_view = op_name(node) in VIEWS and storages(node) <= storages(node.all_input_nodes[0])
+        if not is_view and (writes.to(node) or not returned.isdisjoint(storages(node))):
+            continue
+        # The dtype tells apart the same call inside and outside autocast.
+        signature = node.target, _hashable(node.args), _hashable(node.kwargs), getattr(value(node), "dtype", None)
+        earlier = first_seen.setdefault(signature, node)
+        if earlier is node:
+            continue
+        if is_view or not any(writes.between(source, earlier, node) for source in node.all_input_nodes):
+            node.replace_all_uses_with(earlier)
+            graph.erase_node(node)
+        else:
+            first_seen[signature] = node
+
+
+def _hashable(argument: Any) -> Any:
+    if isinstance(argument, dict):
+        return tuple((name, _hashable(item)) for name, item in argument.items())
+    if isinstance(argument, (list, tuple)):
+        return tuple(map(_hashable, argument))
+    # By text, since 1 == 1.0 == True and 0.0 == -0.0.
+    return argument if isinstance(argument, (fx.Node, torch.Tensor)) else repr(argument)

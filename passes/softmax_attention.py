@@ -1,0 +1,134 @@
+"""Recognises softmax attention of any kind, written with SDPA or spelt out."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import sympy
+from torch import fx
+
+from .access import Access, Axis, Index, size_of
+from .contraction import CONTRACTIONS, Contraction, as_contraction
+from .graph import Decline, arguments, descendants, only_feeds, op_name, shape, value
+from .scores import Scores, parse_mask, parse_scores
+from .tracer import VIEWS, Tracer
+
+SDPA = "scaled_dot_product_attention"
+_SOFTMAXES = ("softmax", "_softmax", "_safe_softmax", "special_softmax")
+
+
+@dataclass
+class SoftmaxAttention:
+    """`result[rows, feature] = sum over key of softmax(scores)[rows, key] * value[key, feature]`."""
+
+    dims: list[tuple[Axis, ...]]  # of the result
+    key: tuple[Axis, ...]
+    feature: tuple[Axis, ...]
+    scores: Scores
+    value: Access
+    last_key: Index | None = None  # SDPA's is_causal
+    sink: Access | None = None
+
+    @property
+    def rows(self) -> list[Axis]:
+        return [axis for dim in self.dims for axis in dim if axis not in self.feature]
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where an attention may be: the node of its result, and its softmax or SDPA."""
+
+    result: fx.Node
+    softmax: fx.Node
+
+    def operands(self) -> tuple[list[fx.Node], list[fx.Node]]:
+        """Nodes that lead to the queries and keys, and nodes that lead to the values."""
+        if self.result is self.softmax:
+            return self.result.all_input_nodes[:2], [arguments(self.result)["value"]]
+        weights = {self.softmax, *descendants(self.softmax, _carries_weights)}
+        last = [self.result, *(node for node in self.result.all_input_nodes if op_name(node) == "mul")]
+        return [self.softmax], [node for user in last for node in user.all_input_nodes if node not in weights]
+
+
+def _carries_weights(node: fx.Node) -> bool:
+    return op_name(node) in VIEWS or op_name(node) == "mul"
+
+
+def find_sites(graph: fx.Graph) -> Iterator[Site]:
+    for node in list(graph.nodes):
+        if op_name(node) == SDPA and node.users:
+            yield Site(node, node)
+        elif op_name(node) in _SOFTMAXES:
+            users = descendants(node, _carries_weights)
+            yield from (Site(user, node) for user in sorted(users) if op_name(user) in CONTRACTIONS)
+
+
+def recognise(tracer: Tracer, site: Site) -> SoftmaxAttention:
+    return _from_sdpa(tracer, site.result) if site.result is site.softmax else _from_softmax(tracer, site)
+
+
+def _from_sdpa(tracer: Tracer, node: fx.Node) -> SoftmaxAttention:
+    given = arguments(node)
+    if given["dropout_p"] != 0:
+        raise Decline("it applies dropout; call model.eval()")
+    result, dims = tracer.whole(node, refinable=True)
+    *leading, query, feature = result.index
+    for name in ("key", "value"):
+        sizes = zip(reversed(shape(given[name])[:-2]), reversed(shape(node)[:-2]), strict=False)
+        if not all(size == 1 or tracer.prover.equal(size, full) for size, full in sizes):
+            raise Decline("its keys and values are shared by groups of heads")
+    key_count, width = shape(given["key"])[-2:]
+    key, summed = tracer.axes("key", key_count), tracer.axes("width", width)
+
+    def operand(name: str, row: Index, column: Index) -> Access:
+        return tracer.look(tracer.operand((*leading, row, column), given[name]))
+
+    scale = float(width) ** -0.5 if given["scale"] is None and width.is_Integer else tracer.constant(given["scale"])
+    if scale is None:
+        raise Decline("its scale is not a known number")
+    scores = (
+        Scores() if given["attn_mask"] is None else parse_mask(tracer, operand("attn_mask", query, Index.over(key)))
+    )
+    sides = operand("query", query, Index.over(summed)), operand("key", Index.over(key), Index.over(summed))
+    scores.products.append((scale, Contraction(*sides, summed)))
+    values = operand("value", Index.over(key), feature)
+    return SoftmaxAttention(dims, key, dims[-1], scores, values, query if given["is_causal"] else None)
+
+
+def _from_softmax(tracer: Tracer, site: Site) -> SoftmaxAttention:
+    result, dims = tracer.whole(site.result, refinable=True)
+    mixing = as_contraction(tracer, result)
+    if mixing is None or site.softmax not in (mixing.left.node, mixing.right.node):
+        raise Decline("its softmax weights are changed, by dropout or otherwise, before they meet the values")
+    if not only_feeds(site.softmax, site.result):
+        raise Decline("its softmax weights are used elsewhere too, as with output_attentions=True")
+    weights, values = (mixing.left, mixing.right) if mixing.left.node is site.softmax else (mixing.right, mixing.left)
+    if not tracer.computed_by(weights):
+        raise Decline("its scores or weights are overwritten before they meet the values")
+
+    key, given = mixing.summed, arguments(site.softmax)
+    dim = given["dim"] % len(weights.index)
+    along, extra = weights.index[dim], sympy.expand(shape(site.softmax)[dim] - size_of(key))
+    if along.terms != Index.over(key).terms or weights.at(dim, Index()).varies_along(key) or extra not in (0, 1):
+        raise Decline("its softmax does not run over the keys that the values are summed over")
+    if value(site.softmax).dtype.itemsize < min(value(given["self"]).dtype.itemsize, result.dtype.itemsize):
+        raise Decline("its softmax rounds to a narrower type than the rest works in")
+
+    # One logit more than there are keys is a sink. It stands before or after them.
+    every = tracer.axes("logit", shape(site.softmax)[dim]) if extra else key
+    logits = _without_shift(tracer, Access(given["self"], weights.index).at(dim, Index.over(every)), every)
+    sink = None
+    if extra:
+        sink = tracer.look(logits.substitute({every[0]: Index(offset=size_of(key) * (1 - along.offset))}))
+        logits = logits.substitute({every[0]: along})
+    feature = tuple(axis for group in dims for axis in group if axis not in weights.axes)
+    return SoftmaxAttention(dims, key, feature, parse_scores(tracer, logits), values, sink=sink)
+
+
+def _without_shift(tracer: Tracer, logits: Access, along: tuple[Axis, ...]) -> Access:
+    """Subtracting the same number from a whole row, usually its maximum, does not change a softmax."""
+    logits = tracer.look(logits)
+    if tracer.computed_by(logits) == "sub":
+        kept, shift = (tracer.argument(logits, argument) for argument in logits.node.args[:2])
+        if along and not (isinstance(shift, Access) and tracer.look(shift).varies_along(along)):
+            return kept
+    return logits
