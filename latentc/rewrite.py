@@ -1,6 +1,7 @@
 """Takes one of Dynamo's graphs through the passes and the lowering."""
 
 import re
+from collections.abc import Sequence
 
 import torch
 from torch import fx
@@ -11,18 +12,18 @@ from .ir.reader import Reader
 from .ir.verifier import nodes_of, verify
 from .lowering import LoweredOp, lower_graph
 from .options import Options
-from .passes import PIPELINE, Declined, run_passes
+from .passes import PIPELINE, Declined, Pass, run_passes
 from .report import Report, Rewrite
 from .retrace import needs_gradients, put_back, retrace
 
 # Every pattern is anchored at a call with one of these in its name. Other graphs are not even traced again.
-_ANCHORS = re.compile(r"softmax|scaled_dot_product_attention|topk|latentc", re.IGNORECASE)
+_ANCHORS = re.compile(r"softmax|scaled_dot_product_attention|topk|grouped_mm|bmm|latentc", re.IGNORECASE)
 _NEEDS_GRADIENTS = (
     "the call needs gradients, and latentc is for inference; run it under torch.no_grad() or torch.inference_mode()"
 )
 
 
-def rewrite(module: fx.GraphModule, options: Options) -> Report:
+def rewrite(module: fx.GraphModule, options: Options, passes: Sequence[Pass] = PIPELINE) -> Report:
     """Rewrites `module` in place. If no pattern is found, it stays exactly as it was."""
     dump = None if options.dump_dir is None else Dump(options.dump_dir)
     report, lowered = Report(), []
@@ -30,7 +31,7 @@ def rewrite(module: fx.GraphModule, options: Options) -> Report:
     if anchor is not None and any(
         isinstance(n.meta.get("example_value"), torch.Tensor) for n in module.graph.find_nodes(op="placeholder")
     ):
-        report.declined, lowered = _rewrite(module, anchor, options, dump)
+        report.declined, lowered = _rewrite(module, anchor, options, passes, dump)
     report.rewrites = [Rewrite.of(op) for op in lowered if _is_counted(op.node)]
     if dump is not None:
         dump.finish(report, {kernel for op in lowered for kernel in op.kernels})
@@ -46,7 +47,7 @@ def _is_counted(node: fx.Node) -> bool:
 
 
 def _rewrite(
-    module: fx.GraphModule, anchor: fx.Node, options: Options, dump: Dump | None
+    module: fx.GraphModule, anchor: fx.Node, options: Options, passes: Sequence[Pass], dump: Dump | None
 ) -> tuple[list[Declined], list[LoweredOp]]:
     try:
         traced = retrace(module)
@@ -56,7 +57,7 @@ def _rewrite(
     graph = traced.graph
     if dump is not None:
         dump.graph("traced", graph)
-    declined = run_passes(graph, PIPELINE, options.disable, dump and dump.graph).declined
+    declined = run_passes(graph, passes, options.disable, dump and dump.graph).declined
     if not any(map(_is_counted, nodes_of(graph, Op))):
         return declined, []
     if needs_gradients(module):

@@ -1,5 +1,6 @@
 """The rewrites, and the order in which they run."""
 
+from . import paging, parallel
 from .assemble_cat import assemble_cat
 from .batch_slots import batch_slots
 from .drop_ranking import drop_ranking
@@ -16,11 +17,14 @@ from .split_cache_writes import split_cache_writes
 PIPELINE: tuple[Pass, ...] = (
     assemble_cat,
     functionalise_locals,
+    *parallel.EARLY_PASSES,
     match_sparse_attention,
     match_attention,
     match_indexer,
     split_cache_writes,
     mask_bounds,
+    *parallel.LATE_PASSES,
+    *paging.PASSES,
     protect_searchsorted,
     share_metadata,
     merge_cache_writes,

@@ -3,9 +3,9 @@
 import sympy
 from torch import fx
 
+from .analysis.tracer import Tracer
 from .graph import Builder, Writes, aliases, is_size, op_name, shape, value
 from .manager import Context
-from .tracer import Tracer
 
 _ALLOCATIONS = ("empty", "new_empty", "empty_like", "zeros", "new_zeros", "zeros_like")
 

@@ -10,6 +10,7 @@ from ..ir import RankSelection, SparseAttention, op_class
 from ..ir.op import named_arguments
 from ..ir.sizes import Prover
 from ..ir.verifier import nodes_of
+from .analysis.tracer import COPIES, RESHAPES
 from .graph import (
     Builder,
     arguments,
@@ -24,7 +25,6 @@ from .graph import (
     value,
 )
 from .manager import Context
-from .tracer import COPIES, RESHAPES
 
 _RELABELLING = RESHAPES | COPIES | {"getitem"}
 _UNTAGGED_POINTWISE = ("where", "masked_fill", "__and__", "__or__", "floor_divide")

@@ -15,13 +15,13 @@ from ..ir.op import named_arguments
 from ..ir.reader import Reader, hiding_threshold
 from ..ir.sizes import expression
 from ..ir.verifier import nodes_of
-from .access import Access, size_of
+from .analysis.access import Access, size_of
+from .analysis.key_ranges import KeyRanges
+from .analysis.materialise import Materialiser
+from .analysis.scores import HIDING_SCORE, emit_mask, parse_mask
+from .analysis.tracer import Tracer
 from .graph import Builder, Writes, shape, value
-from .key_ranges import KeyRanges
 from .manager import Context
-from .materialise import Materialiser
-from .scores import HIDING_SCORE, emit_mask, parse_mask
-from .tracer import Tracer
 
 
 def mask_bounds(graph: fx.Graph, context: Context) -> None:

@@ -9,15 +9,15 @@ from torch import fx
 
 from ..ir import MlaAttention, SparseAttention
 from ..ir.checks import FLOATS
-from .access import Access, Axis, size_of
+from .analysis.access import Access, Axis, size_of
+from .analysis.latent import Latent, find_latent, is_compression, resembles_mla, terms_of
+from .analysis.materialise import Materialiser
+from .analysis.scores import emit_mask
+from .analysis.selection import Selection, take_selection
+from .analysis.softmax_attention import Site, SoftmaxAttention, find_sites, recognise
+from .analysis.tracer import Tracer
 from .graph import Decline, Writes, value
-from .latent import Latent, find_latent, is_compression, resembles_mla, terms_of
 from .manager import Context, Declined
-from .materialise import Materialiser
-from .scores import emit_mask
-from .selection import Selection, take_selection
-from .softmax_attention import Site, SoftmaxAttention, find_sites, recognise
-from .tracer import Tracer
 
 
 @dataclass

@@ -11,13 +11,13 @@ from torch import fx
 from ..ir import IndexerTopk, RankSelection, op_class
 from ..ir.checks import FLOATS
 from ..ir.reader import hiding_threshold
-from .access import Access, Axis, size_of
-from .contraction import as_contraction, scaled, summand
+from .analysis.access import Access, Axis, size_of
+from .analysis.contraction import as_contraction, scaled, summand
+from .analysis.materialise import Materialiser
+from .analysis.scores import Scores, emit_mask, parse_scores
+from .analysis.tracer import Tracer
 from .graph import Decline, Writes, arguments, descendants, is_pure, number, op_name, value
 from .manager import Context
-from .materialise import Materialiser
-from .scores import Scores, emit_mask, parse_scores
-from .tracer import Tracer
 
 
 @dataclass(frozen=True)

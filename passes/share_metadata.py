@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import fx
 
+from .analysis.tracer import VIEWS
 from .graph import Writes, is_pure, op_name, storages, value
 from .manager import Context
-from .tracer import VIEWS
 
 
 def share_metadata(graph: fx.Graph, context: Context) -> None:

@@ -10,12 +10,12 @@ from ..ir.checks import FLOATS
 from ..ir.op import named_arguments
 from ..ir.reader import Reader
 from ..ir.verifier import nodes_of
-from .access import Access, Axis, Index, size_of
-from .cache_writes import RowWrite, parse_write
+from .analysis.access import Access, Axis, Index, size_of
+from .analysis.cache_writes import RowWrite, parse_write
+from .analysis.materialise import Materialiser
+from .analysis.tracer import COPIES, Tracer
 from .graph import Decline, Writes, aliases, arguments, is_tensor, op_name, shape, storages, value
 from .manager import Context
-from .materialise import Materialiser
-from .tracer import COPIES, Tracer
 
 CACHE_ARGUMENTS = ("latent_cache", "rope_cache", "value_cache", "key_cache")
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from ..ir.checks import INTEGERS
+from ...ir.checks import INTEGERS
+from ..graph import Decline, arguments, is_tensor, number, op_name, shape, value
 from .access import Access, Index, size_of
-from .graph import Decline, arguments, is_tensor, number, op_name, shape, value
 from .tracer import Tracer
 
 

@@ -6,8 +6,8 @@ import sympy
 import torch
 from torch import fx
 
+from ..graph import Builder, Decline, shape
 from .access import ONE, Access, Axis, Index, size_of
-from .graph import Builder, Decline, shape
 from .tracer import Tracer
 
 Group = Sequence[Axis]

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import sympy
 from torch import fx
 
+from ..graph import Decline, arguments, descendants, only_feeds, op_name, shape, value
 from .access import Access, Axis, Index, size_of
 from .contraction import CONTRACTIONS, Contraction, as_contraction
-from .graph import Decline, arguments, descendants, only_feeds, op_name, shape, value
 from .scores import Scores, parse_mask, parse_scores
 from .tracer import VIEWS, Tracer
 

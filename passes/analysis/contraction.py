@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import fx
 
+from ..graph import arguments, is_tensor, shape, value
 from .access import Access, Axis, Index
-from .graph import arguments, is_tensor, shape, value
 from .tracer import Tracer
 
 CONTRACTIONS = frozenset({"linear", "matmul", "mm", "bmm", "einsum", "sum"})

@@ -7,7 +7,7 @@ import sympy
 import torch
 from torch import fx
 
-from .graph import value
+from ..graph import value
 
 ZERO, ONE = sympy.Integer(0), sympy.Integer(1)
 

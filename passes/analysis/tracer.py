@@ -8,9 +8,9 @@ import sympy
 import torch
 from torch import fx
 
-from ..ir.sizes import Prover
+from ...ir.sizes import Prover
+from ..graph import Writes, arguments, fake_mode_of, is_pure, is_tensor, number, op_name, shape, storages, value
 from .access import ONE, ZERO, Access, Axis, Index
-from .graph import Writes, arguments, fake_mode_of, is_pure, is_tensor, number, op_name, shape, storages, value
 
 T = TypeVar("T")
 

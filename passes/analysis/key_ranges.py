@@ -8,9 +8,9 @@ import sympy
 import torch
 from torch import fx
 
-from ..ir.checks import INTEGERS
+from ...ir.checks import INTEGERS
+from ..graph import arguments, number, op_name, value
 from .access import Access, Axis, Index, size_of
-from .graph import arguments, number, op_name, value
 from .materialise import Group, Materialiser
 from .scores import Condition
 from .tracer import Tracer

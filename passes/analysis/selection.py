@@ -3,8 +3,8 @@
 import dataclasses
 from typing import NamedTuple
 
+from ..graph import arguments, shape
 from .access import Access, Axis, Index
-from .graph import arguments, shape
 from .scores import HIDING_SCORE, Scores
 from .tracer import Tracer
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from ..graph import Decline, arguments
 from .access import Access, Axis
 from .contraction import Contraction, as_contraction, scaled
-from .graph import Decline, arguments
 from .materialise import Group, Materialiser
 from .tracer import Tracer
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import sympy
 from torch import fx
 
+from ..graph import Decline, is_tensor, number, op_name, shape, storages, value
 from .access import ZERO, Access, Axis, Index, size_of
 from .contraction import CONTRACTIONS, Contraction, as_contraction, scaled
-from .graph import Decline, is_tensor, number, op_name, shape, storages, value
 from .softmax_attention import Site, SoftmaxAttention
 from .tracer import CONCATENATIONS, VIEWS, Tracer
 

@@ -1,0 +1,1 @@
+"""What the passes know about a graph. Nothing here is a rewrite."""

@@ -1,0 +1,5 @@
+"""Rewrites for paged caches."""
+
+from ..manager import Pass
+
+PASSES: tuple[Pass, ...] = ()
