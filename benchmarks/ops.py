@@ -1,0 +1,117 @@
+"""Checks and times the generated kernels beside their peers: python -m benchmarks.ops [D1 D2 ...]"""
+
+import argparse
+import dataclasses
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from latentc.ir import IndexerTopk
+from latentc.ir.reader import Reader
+from latentc.lowering.operands import restrict
+
+from . import timing
+from .workloads import WORKLOADS
+
+# Relative to float64: bf16 attention, and the summed scores of an FP8 selection.
+ATTENTION_ERROR_LIMIT, SELECTION_ERROR_LIMIT = 1e-2, 1e-3
+
+
+def run(op: Reader) -> Tensor:
+    return op.overload(**vars(op))[isinstance(op, IndexerTopk)]
+
+
+class Checker:
+    """Compares the last queries of the last sequences with the reference in float64."""
+
+    def __init__(self, op: Reader) -> None:
+        batch, tokens = self.rows = op.q.shape[:2]
+        self.where = slice(max(0, batch - 4), batch), slice(max(0, tokens - 8), tokens)
+        sample = restrict(op, *self.where)
+        names = {"q", "q_rope", "key_weight", "value_weight", "weights"} & sample.tensors().keys()
+        sample = dataclasses.replace(sample, **{name: getattr(sample, name).double() for name in names})
+        self.selects = isinstance(op, IndexerTopk)
+        if isinstance(sample, IndexerTopk):
+            # Selecting everything gives every key's score, in order.
+            self.right = dataclasses.replace(sample, k=sample.capacity).reference()[0]
+        else:
+            self.right = sample.reference()[0]
+
+    def error(self, result: Tensor) -> float:
+        result = result.reshape(*self.rows, -1)[self.where]
+        if self.selects:
+            picked = self.right.gather(-1, result.long()).sort(descending=True).values
+            best = self.right.topk(result.shape[-1]).values
+            return float((picked - best).norm() / best.norm())
+        return float((result.view_as(self.right) - self.right).norm() / self.right.norm())
+
+    def verified_error(self, result: Tensor) -> float:
+        error = self.error(result)
+        if not error <= (SELECTION_ERROR_LIMIT if self.selects else ATTENTION_ERROR_LIMIT):
+            raise AssertionError(f"wrong result: relative error {error:.2e}")
+        return error
+
+
+def measure(name: str) -> timing.Job:
+    workload = WORKLOADS[name]()
+    checker = Checker(workload.op)
+    result: dict[str, Any] = {"error_to_float64": checker.verified_error(run(workload.op))}
+    graphs = {"us": timing.capture(lambda: run(workload.op))}
+    try:
+        peer = workload.peer()
+        result["peer_error_to_float64"] = checker.error(peer())
+        graphs["peer_us"] = timing.capture(peer)
+    except (ImportError, RuntimeError) as error:
+        result["peer_absent"] = str(error).partition("\n")[0]
+    yield
+    result |= {key: timing.replay_microseconds(graph) for key, graph in graphs.items()}
+    return result | {"peer": workload.peer_name, "flop": workload.flop, "bytes": workload.bytes}
+
+
+def ceilings() -> dict[str, float]:
+    """What this card reaches in a plain read and a plain matrix product, per microsecond."""
+    big, square = torch.randn(1 << 30, device="cuda").bfloat16(), torch.randn(8192, 8192, device="cuda").bfloat16()
+    return {
+        "bytes": big.nbytes / timing.replay_microseconds(timing.capture(big.sum)),
+        "flop": 2 * 8192**3 / timing.replay_microseconds(timing.capture(lambda: square @ square)),
+    }
+
+
+def describe(name: str, result: dict[str, Any]) -> str:
+    if "error" in result:
+        return f"{name} FAILED: {result['error']}"
+    line = f"{name:4} {result['us']:8.1f} us, {result['share_of_ceiling']:4.0%} of ceiling, error {result['error_to_float64']:.1e}"
+    if "peer_us" not in result:
+        return f"{line}; no peer: {result['peer_absent']}"
+    peer = f"{result['peer']} {result['peer_us']:.1f} us, error {result['peer_error_to_float64']:.1e}"
+    return f"{line}; {peer}; {result['peer_us'] / result['us']:.2f}x"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(WORKLOADS)}; default: all")
+    parser.add_argument("--json", type=Path, help="also write the results here")
+    options = parser.parse_args()
+    if not torch.cuda.is_available() or set(options.workloads) - set(WORKLOADS):
+        parser.error(f"needs a CUDA device, and workloads among {', '.join(WORKLOADS)}")
+    names, limits = options.workloads or list(WORKLOADS), ceilings()
+    print(f"{timing.machine()}; ceilings {limits['bytes'] / 1e3:.0f} GB/s, {limits['flop'] / 1e6:.0f} bf16 TFLOP/s")
+    results = {}
+    for name, result in zip(names, timing.in_turn(measure, [(name,) for name in names]), strict=True):
+        if "error" not in result:
+            # FP8 products run at twice the rate.
+            floor = max(result["bytes"] / limits["bytes"], result["flop"] / limits["flop"] / (1 + name.startswith("I")))
+            result["share_of_ceiling"] = floor / result["us"]
+        results[name] = result
+        print(describe(name, result), flush=True)
+    if options.json:
+        options.json.write_text(json.dumps({"machine": timing.machine(), "results": results}, indent=1))
+    sys.exit(any("error" in result for result in results.values()))
+
+
+if __name__ == "__main__":
+    main()

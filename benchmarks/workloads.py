@@ -1,0 +1,198 @@
+"""The kernel workloads: each one's op, the peer that computes the same, and the work that it must do."""
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from latentc.ir import IndexerTopk, MlaAttention, SparseAttention, formats
+from latentc.ir.reader import Reader
+
+LATENT, ROPE, TOPK, SCALE = 512, 64, 2048, 192**-0.5
+INDEX_HEADS, INDEX_WIDTH = 64, 128
+
+
+@dataclasses.dataclass
+class Workload:
+    op: Reader
+    peer_name: str
+    peer: Callable[[], Callable[[], Tensor]]  # prepares the peer, and gives the call to time
+    flop: int
+    bytes: int
+
+
+def _normal(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    return torch.randn(shape, device="cuda", dtype=dtype)
+
+
+def _pages(sequences: int, context: int, page_size: int, uneven: bool = False) -> tuple[Tensor, Tensor]:
+    """A shuffled block table, and lengths. Uneven ones are mostly short."""
+    torch.manual_seed(0)
+    lengths = (torch.rand(sequences) ** 3 * context).clamp(min=2) if uneven else torch.full((sequences,), context)
+    table = torch.randperm(sequences * -(-context // page_size)).view(sequences, -1)
+    return table.int().cuda(), lengths.int().cuda()
+
+
+def _causal_ends(lengths: Tensor, queries: int) -> Tensor:
+    return (lengths[:, None] + torch.arange(1 - queries, 1, device="cuda")).int()
+
+
+def _flash_mla() -> Any:
+    from vllm.third_party.flashmla import flash_mla_interface
+
+    return flash_mla_interface
+
+
+def _deep_gemm() -> Any:
+    from vllm.third_party import deep_gemm
+
+    return deep_gemm
+
+
+def _split(q: Tensor, cache: Tensor, latent: int = LATENT) -> dict[str, Any]:
+    names = "q", "q_rope", "latent_cache", "rope_cache"
+    return dict(zip(names, (*q.split([latent, ROPE], -1), *cache.split([latent, ROPE], -1)), strict=True))
+
+
+def decode(
+    sequences: int, heads: int, context: int, queries: int = 1, uneven: bool = False, page_size: int = 64
+) -> Workload:
+    table, lengths = _pages(sequences, context, page_size, uneven)
+    q, cache = _normal(sequences, queries, heads, LATENT + ROPE), _normal(table.numel(), page_size, LATENT + ROPE)
+    op = MlaAttention(**_split(q, cache), scale=SCALE, block_table=table, key_end=_causal_ends(lengths, queries))
+
+    def peer() -> Callable[[], Tensor]:
+        attend, plan = _flash_mla().flash_mla_with_kvcache, _flash_mla().get_mla_metadata()[0]
+        return lambda: attend(q, cache[:, :, None], table, lengths, LATENT, plan, softmax_scale=SCALE, causal=True)[0]
+
+    tokens = int(lengths.sum())
+    return Workload(
+        op, "FlashMLA", peer, 2 * tokens * heads * queries * (2 * LATENT + ROPE), 2 * tokens * (LATENT + ROPE)
+    )
+
+
+def _selections(sequences: int, queries: int, context: int) -> Tensor:
+    """Slots `[1, all queries, TOPK]`, in no order."""
+    chosen = torch.rand(sequences, queries, context, device="cuda").topk(TOPK).indices
+    return (chosen + context * torch.arange(sequences, device="cuda")[:, None, None]).int().view(1, -1, TOPK)
+
+
+def sparse_decode(sequences: int, heads: int, context: int, queries: int = 1) -> Workload:
+    tokens, rows = sequences * context, sequences * queries
+    fields = _normal(tokens, LATENT).to(formats.FP8), torch.rand(tokens, 4, device="cuda"), _normal(tokens, ROPE)
+    cache = torch.cat([field.view(torch.uint8) for field in fields], 1)[None]
+    q, slots = _normal(1, rows, heads, LATENT + ROPE), _selections(sequences, queries, context)
+    latent_cache, rope_cache = formats.split_fp8_rows(cache, LATENT)
+    op = SparseAttention(
+        q=q[..., :LATENT], q_rope=q[..., LATENT:], latent_cache=latent_cache, rope_cache=rope_cache, scale=SCALE,
+        indices=slots, distinct=True, cache_format=formats.FP8_ROW,
+    )  # fmt: skip
+
+    def peer() -> Callable[[], Tensor]:
+        attend, plan = _flash_mla().flash_mla_with_kvcache, _flash_mla().get_mla_metadata()[0]
+        given = q.view(sequences, queries, heads, -1), cache.view(-1, 64, 1, 656), None, None, LATENT, plan
+        indices = slots.view(sequences, queries, TOPK)
+        return lambda: attend(*given, softmax_scale=SCALE, is_fp8_kvcache=True, indices=indices)[0]
+
+    return Workload(op, "FlashMLA", peer, 2 * rows * heads * TOPK * (2 * LATENT + ROPE), rows * TOPK * 656)
+
+
+def sparse_prefill(queries: int, heads: int, context: int) -> Workload:
+    q, cache = _normal(1, queries, heads, LATENT + ROPE), _normal(1, context, LATENT + ROPE)
+    slots = _selections(1, queries, context)
+    op = SparseAttention(**_split(q, cache), scale=SCALE, indices=slots, distinct=True)
+
+    def peer() -> Callable[[], Tensor]:
+        attend = _flash_mla().flash_mla_sparse_fwd
+        return lambda: attend(q[0], cache[0, :, None], slots[0, :, None], SCALE)[0]
+
+    return Workload(op, "FlashMLA", peer, 2 * queries * heads * TOPK * (2 * LATENT + ROPE), 2 * q.nbytes + cache.nbytes)
+
+
+def _indexer(
+    pages: int, page_size: int, rows: tuple[int, int], **addressing: Any
+) -> tuple[IndexerTopk, Tensor, Tensor]:
+    keys, scales = _normal(pages, page_size * INDEX_WIDTH).to(formats.FP8), torch.rand(pages, page_size, device="cuda")
+    cache = torch.cat([keys.view(torch.uint8), scales.view(torch.uint8)], 1).view(pages, page_size, -1)
+    q, weights = (
+        _normal(*rows, INDEX_HEADS, INDEX_WIDTH).to(formats.FP8),
+        _normal(*rows, INDEX_HEADS, dtype=torch.float32),
+    )
+    op = IndexerTopk(q=q, weights=weights, key_cache=cache, k=TOPK, cache_format=formats.FP8_PAGE, **addressing)
+    return op, keys, scales
+
+
+def indexer_decode(sequences: int, context: int) -> Workload:
+    table, lengths = _pages(sequences, context, 64)
+    ends = _causal_ends(lengths, 1)
+    op, _, _ = _indexer(table.numel(), 64, (sequences, 1), block_table=table, key_end=ends)
+
+    def peer() -> Callable[[], Tensor]:
+        gemm = _deep_gemm()
+        plan = gemm.get_paged_mqa_logits_metadata(ends, 64, gemm.get_num_sms())
+        given = op.q, op.cache[:, :, None], op.weights[:, 0], ends, table, plan, context, False
+        return lambda: gemm.fp8_paged_mqa_logits(*given).topk(TOPK, sorted=False).indices
+
+    return Workload(
+        op, "DeepGEMM + torch.topk", peer, 2 * sequences * context * INDEX_HEADS * INDEX_WIDTH, op.cache.nbytes
+    )
+
+
+def indexer_prefill(queries: int, context: int) -> Workload:
+    ends = _causal_ends(torch.tensor([context], device="cuda"), queries)
+    op, keys, scales = _indexer(1, context, (1, queries), key_end=ends)
+
+    def peer() -> Callable[[], Tensor]:
+        # The peer is spared the masking of scores beyond each query's end, so its picks are not checked.
+        given = op.q[0], (keys.view(context, -1), scales[0]), op.weights[0], torch.zeros_like(ends[0]), ends[0], False
+        return lambda: _deep_gemm().fp8_mqa_logits(*given).topk(TOPK, sorted=False).indices
+
+    return Workload(op, "DeepGEMM + torch.topk", peer, 2 * int(ends.sum()) * INDEX_HEADS * INDEX_WIDTH, op.q.nbytes)
+
+
+def prefill(tokens: int, heads: int) -> Workload:
+    """Both sides start from the latent, so both pay for expanding it."""
+    q, cache = _normal(1, tokens, heads, 128 + ROPE), _normal(1, tokens, LATENT + ROPE)
+    weight = _normal(heads, 256, LATENT) / LATENT**0.5
+    op = MlaAttention(
+        q=q[..., :128], q_rope=q[..., 128:], latent_cache=cache[..., :LATENT], rope_cache=cache[..., LATENT:],
+        scale=SCALE, key_weight=weight[:, :128], value_weight=weight[:, 128:],
+        key_end=_causal_ends(torch.tensor([tokens], device="cuda"), tokens),
+    )  # fmt: skip
+
+    def peer() -> Callable[[], Tensor]:
+        def expand() -> Tensor:
+            return torch.nn.functional.linear(cache[..., :LATENT], weight.flatten(0, 1)).view(1, tokens, heads, 256)
+
+        # The peer is spared joining the rope part to its keys.
+        keys = torch.cat([expand()[..., :128], cache[:, :, None, LATENT:].expand(-1, -1, heads, -1)], -1)
+        by_head = [tensor.transpose(1, 2).contiguous() for tensor in (q, keys, expand()[..., 128:])]
+
+        def call() -> Tensor:
+            expand()
+            with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+                return torch.nn.functional.scaled_dot_product_attention(*by_head, is_causal=True).transpose(1, 2)
+
+        return call
+
+    return Workload(op, "cuBLAS + cuDNN", peer, heads * tokens * (tokens * 320 + 2 * LATENT * 256), 2 * q.nbytes)
+
+
+WORKLOADS: dict[str, Callable[[], Workload]] = {
+    "D1": partial(decode, 128, 16, 4096),
+    "D2": partial(decode, 1, 16, 32768),
+    "D3": partial(decode, 64, 16, 16384, uneven=True),
+    "D4": partial(decode, 128, 64, 4096),
+    "D5": partial(decode, 128, 128, 4096),
+    "D6": partial(decode, 128, 128, 4096, queries=2),
+    "S1": partial(sparse_decode, 128, 128, 16384, queries=2),
+    "S2": partial(sparse_decode, 8, 64, 32768),
+    "S3": partial(sparse_prefill, 4096, 128, 32768),
+    "I1": partial(indexer_decode, 64, 32768),
+    "I2": partial(indexer_prefill, 4096, 32768),
+    "P1": partial(prefill, 8192, 128),
+}
