@@ -39,6 +39,14 @@ class Prover:
             size = size.xreplace(example_values(self._shape_env))
         return int(size.xreplace(dict.fromkeys(size.free_symbols, sympy.Integer(_UNKNOWN_SIZE))))
 
+    def fix(self, symbol: sympy.Symbol) -> bool:
+        """Adds a guard that holds `symbol` at its present value. False if it has none, or is held already."""
+        present = example_values(self._shape_env).get(symbol)
+        if present is None or self._shape_env.replace(symbol).is_Integer:
+            return False
+        self._shape_env.evaluate_expr(sympy.Eq(symbol, present))
+        return bool(self._shape_env.replace(symbol).is_Integer)
+
     def equal(self, a: sympy.Expr, b: Any) -> bool:
         return a == b or self.holds(sympy.Eq(sympy.expand(a - b), 0))
 

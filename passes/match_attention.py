@@ -10,13 +10,14 @@ from torch import fx
 from ..ir import MlaAttention, SparseAttention
 from ..ir.checks import FLOATS
 from .analysis.access import Access, Axis, size_of
-from .analysis.latent import Latent, find_latent, is_compression, resembles_mla, terms_of
+from .analysis.latent import Latent, find_latent, is_compression, terms_of
+from .analysis.lineage import nearest_products, resembles_mla
 from .analysis.materialise import Materialiser
 from .analysis.scores import emit_mask
 from .analysis.selection import Selection, take_selection
 from .analysis.softmax_attention import Site, SoftmaxAttention, find_sites, recognise
 from .analysis.tracer import Tracer
-from .graph import Decline, Writes, value
+from .graph import Decline, Writes, is_tensor, shape, value
 from .manager import Context, Declined
 
 
@@ -63,6 +64,7 @@ def _rewrite(site: Site, writes: Writes, sparse: bool) -> None:
 
     def attempt() -> fx.Node:
         attention, selection = recognise(tracer, site), None
+        _fix_widths(tracer, site, attention)
         if sparse:
             taken = take_selection(tracer, attention.scores, attention.key)
             if taken is None:
@@ -74,6 +76,16 @@ def _rewrite(site: Site, writes: Writes, sparse: bool) -> None:
         return build.rearranged(out, [*roles.rows, attention.feature], attention.dims)
 
     build.replace(site.result, tracer.match(attempt))
+
+
+def _fix_widths(tracer: Tracer, site: Site, attention: SoftmaxAttention) -> None:
+    """With `dynamic=True` even the widths of plain arguments are symbols. Kernels are built per width, not length."""
+    lengths = size_of([*attention.key, *attention.rows]).free_symbols
+    widths = [axis.size for _, product in attention.scores.products for axis in product.summed]
+    for product in nearest_products(site.operands()[1]) if lengths else ():
+        shapes = (shape(operand) for operand in product.all_input_nodes if is_tensor(operand))
+        widths += [size for sizes in shapes if all(lengths.isdisjoint(s.free_symbols) for s in sizes) for size in sizes]
+    tracer.fix([*widths, size_of(attention.feature)])
 
 
 def _operands(
@@ -143,7 +155,7 @@ def _per_head_operands(
     build: Materialiser, attention: SoftmaxAttention, selection: Selection
 ) -> tuple[_Roles, dict[str, Any]]:
     """Keys and values as the model has them. Reading only the selected rows still saves most of the work."""
-    term, *others = terms_of(attention)
+    term, *others = terms_of(build.tracer, attention)
     if others:
         raise Decline("its scores are a sum of several products")
     stored = set(attention.rows) & (term.key.axes | attention.value.axes)

@@ -13,6 +13,7 @@ from ..ir.checks import FLOATS
 from ..ir.reader import hiding_threshold
 from .analysis.access import Access, Axis, size_of
 from .analysis.contraction import as_contraction, scaled, summand
+from .analysis.lineage import nearest_products
 from .analysis.materialise import Materialiser
 from .analysis.scores import Scores, emit_mask, parse_scores
 from .analysis.tracer import Tracer
@@ -51,12 +52,14 @@ def _rewrite(tracer: Tracer, node: fx.Node) -> None:
     # A bare ReLU under a top-k is a sparse activation, and one that does not vary by key is an MLP's.
     if bias is None or found is None or not (found.heads or found.weights):
         return
-    if (key and not found.inner.varies_along(key)) or not parse_scores(tracer, found.inner).products:
+    if (key and not found.inner.varies_along(key)) or not nearest_products([found.inner.node]):
         return
     scores = dataclasses.replace(scores, biases=[other for other in scores.biases if other is not bias])
 
     inner_factor, inner = scaled(tracer, found.inner)
     product = as_contraction(tracer, inner)
+    if product is None and not found.heads:
+        return
     if product is None or len(product.summed) != 1:
         raise Decline("the ReLU is not applied to a plain product of queries and keys")
     sides = product.ordered_by(key) if key else (product.ordered_by(found.heads) or (product.left, product.right))[::-1]

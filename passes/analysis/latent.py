@@ -5,16 +5,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import sympy
-from torch import fx
 
-from ..graph import Decline, is_tensor, number, op_name, shape, storages, value
+from ..graph import Decline, op_name, storages
 from .access import ZERO, Access, Axis, Index, size_of
 from .contraction import CONTRACTIONS, Contraction, as_contraction, scaled
-from .softmax_attention import Site, SoftmaxAttention
+from .lineage import projected_from
+from .softmax_attention import SoftmaxAttention
 from .tracer import CONCATENATIONS, VIEWS, Tracer
-
-# How far back from an attention its projections are sought, in nodes.
-_SEARCH_LIMIT = 200
 
 
 class Term(NamedTuple):
@@ -42,7 +39,7 @@ class Latent:
     value_weight: Access | None
 
 
-def terms_of(attention: SoftmaxAttention) -> Iterator[Term]:
+def terms_of(tracer: Tracer, attention: SoftmaxAttention) -> Iterator[Term]:
     if not attention.scores.products:
         raise Decline("its scores are not a product of queries and keys, with a scale, a soft cap or a mask")
     for factor, product in attention.scores.products:
@@ -52,7 +49,8 @@ def terms_of(attention: SoftmaxAttention) -> Iterator[Term]:
         sides = product.ordered_by(attention.key) if attention.key else _narrower_first(product)
         if sides is None:
             raise Decline("both sides of a product in its scores depend on the key")
-        yield Term(factor, sides[1], sides[0], product.summed[0])
+        multiplier, key = scaled(tracer, sides[0])
+        yield Term(factor * multiplier, sides[1], key, product.summed[0])
 
 
 def _narrower_first(product: Contraction) -> tuple[Access, Access]:
@@ -61,7 +59,7 @@ def _narrower_first(product: Contraction) -> tuple[Access, Access]:
 
 
 def find_latent(tracer: Tracer, attention: SoftmaxAttention) -> Latent:
-    terms = list(terms_of(attention))
+    terms = list(terms_of(tracer, attention))
     if len(attention.feature) == 1:
         found = _split_terms(tracer, terms, attention.value, attention.feature[0], None)
         if found is not None:
@@ -145,55 +143,4 @@ def is_compression(attention: SoftmaxAttention, latent: Latent, heads: list[Axis
     if latent.value_weight is None:
         return bool(heads) and latent.content.query.node is not latent.rows.node
     narrower = (size_of([*heads, *attention.feature]) - latent.width.size).is_positive
-    return bool(narrower) and storages(latent.rows.node).isdisjoint(_projected_from([latent.content.query.node]))
-
-
-def resembles_mla(site: Site) -> bool:
-    """Whether a declined attention deserves a warning: its keys and values come from one narrow input of their own."""
-    score_side, value_side = site.operands()
-    if site.result is not site.softmax:
-        score_side = [operand for product in _nearest_products(score_side) for operand in product.all_input_nodes]
-    by_operand = [_projected_from([operand]) for operand in score_side]
-    for product in _nearest_products(value_side):
-        source = next(filter(is_tensor, product.all_input_nodes))
-        widening = shape(source) and (shape(product)[-1] - 2 * shape(source)[-1]).is_positive
-        fed = [not storages(source).isdisjoint(sources) for sources in by_operand]
-        if any(fed) and not all(fed) and (widening or any(map(_joins_a_shared_part, score_side))):
-            return True
-    return False
-
-
-def _behind(nodes: Iterable[fx.Node]) -> Iterator[fx.Node]:
-    """The floating-point nodes that lead to `nodes`, back to the nearest matrix products."""
-    pending, seen = list(nodes), set(nodes)
-    while pending and len(seen) < _SEARCH_LIMIT:
-        node = pending.pop(0)
-        yield node
-        if not _is_product(node):
-            sources = [
-                n for n in node.all_input_nodes if n not in seen and (not is_tensor(n) or value(n).is_floating_point())
-            ]
-            seen.update(sources)
-            pending += sources
-
-
-def _is_product(node: fx.Node) -> bool:
-    return op_name(node) in CONTRACTIONS - {"sum"} | {"addmm", "baddbmm"}
-
-
-def _nearest_products(nodes: Iterable[fx.Node]) -> list[fx.Node]:
-    return list(filter(_is_product, _behind(nodes)))
-
-
-def _projected_from(nodes: Iterable[fx.Node]) -> set[object]:
-    return {memory for product in _nearest_products(nodes) for n in product.all_input_nodes for memory in storages(n)}
-
-
-def _joins_a_shared_part(keys: fx.Node) -> bool:
-    def is_broadcast(node: fx.Node) -> bool:
-        return any(
-            step == 0 and size != 1 for size, step in zip(shape(node), map(number, value(node).stride()), strict=True)
-        )
-
-    joins = (node for node in _behind([keys]) if op_name(node) in CONCATENATIONS)
-    return any(is_broadcast(part) for node in joins for part in node.all_input_nodes)
+    return bool(narrower) and storages(latent.rows.node).isdisjoint(projected_from([latent.content.query.node]))

@@ -1,5 +1,6 @@
 """Follows an access back through views, copies, casts and concatenations, as far as that is provably safe."""
 
+import contextlib
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -9,7 +10,19 @@ import torch
 from torch import fx
 
 from ...ir.sizes import Prover
-from ..graph import Writes, arguments, fake_mode_of, is_pure, is_tensor, number, op_name, shape, storages, value
+from ..graph import (
+    Decline,
+    Writes,
+    arguments,
+    fake_mode_of,
+    is_pure,
+    is_tensor,
+    number,
+    op_name,
+    shape,
+    storages,
+    value,
+)
 from .access import ONE, ZERO, Access, Axis, Index
 
 T = TypeVar("T")
@@ -28,14 +41,11 @@ CONCATENATIONS = frozenset({"cat", "concat", "concatenate"})
 VIEWS = RESHAPES | COPIES | BROADCASTS | TRANSPOSES | SPLITS | {"getitem", "slice", "narrow", "select"}
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_MOST_SPLITS = 8
+_MOST_ATTEMPTS = 12
 
 
-class _Refine(Exception):
-    """An axis turned out to be two, merged by a reshape. The match starts again with both."""
-
-    def __init__(self, axis: Axis, outer: sympy.Expr, inner: sympy.Expr) -> None:
-        self.axis, self.sizes = axis, (outer, inner)
+class _Restart(Exception):
+    """The tracer has learnt something about the axes, so the match starts again."""
 
 
 class Tracer:
@@ -58,13 +68,15 @@ class Tracer:
         self._refinable: set[Axis] = set()
 
     def match(self, attempt: Callable[[], T]) -> T:
-        for _ in range(_MOST_SPLITS):
-            try:
+        for _ in range(_MOST_ATTEMPTS):
+            with contextlib.suppress(_Restart):
                 return attempt()
-            except _Refine as refine:
-                self._refined[refine.axis] = refine.sizes
-        self._refinable.clear()
-        return attempt()
+        raise Decline("its axes are merged and split in too many ways")
+
+    def fix(self, sizes: Sequence[sympy.Expr]) -> None:
+        """Holds `sizes` at their present values, by a guard."""
+        if any([self.prover.fix(symbol) for size in sizes for symbol in size.free_symbols]):
+            raise _Restart
 
     def axes(self, label: str, size: sympy.Expr, refinable: bool = False) -> tuple[Axis, ...]:
         """The axes that span a dimension, outermost first: none for size 1, several if it is a merged one."""
@@ -121,6 +133,10 @@ class Tracer:
             return float(name == "ones")
         if name in ("full", "scalar_tensor"):
             return self.constant(arguments(node)["fill_value" if name == "full" else "s"])
+        if name in ("to", "_to_copy"):
+            # Every dtype holds these two exactly.
+            before = self.constant(Access(node.all_input_nodes[0], access.index))
+            return before if before in (0, 1) else None
         literal = node.meta.get("literal")
         return None if literal is None or self._writes.to(node) else float(literal)
 
@@ -262,7 +278,9 @@ class Tracer:
             within = self.prover.quotient(size, step)
             across = None if within is None else self.prover.quotient(axis.size, within)
             if axis in self._refinable and across is not None and across != ONE:
-                raise _Refine(axis, across, within)
+                # The axis is two, merged by a reshape.
+                self._refined[axis] = across, within
+                raise _Restart
         if index.offset.is_Integer and size.is_Integer:
             carried = index.offset // size
         else:

@@ -1,0 +1,114 @@
+"""Stock models through Dynamo and the passes: every layer matches, and the logits are eager's."""
+
+import pytest
+import torch
+
+from latentc.ir import CacheSlots, MlaAttention, RankSelection, SparseAttention
+from latentc.testing import Rewritten
+from tests import families
+from tests.models.stepping import CAPACITY, compare_steps, new_cache
+
+pytestmark = pytest.mark.models
+
+LAYERS = 2
+# Prefill, a further chunk, and two decode steps. The context grows to five times the indexer's top-k.
+STEPS = [20, 38, 39, 40]
+# Name: attention, cache, steps, left padding, dynamic shapes.
+SCENARIOS = {
+    "static cache, padded": ("sdpa", "static", STEPS, 3, False),
+    "static cache": ("eager", "static", [38, 39], 0, False),
+    "dynamic cache, padded": ("eager", "dynamic", [20, 38, 39], 3, False),
+    "dynamic cache and shapes": ("sdpa", "dynamic", [37, 38, 39, 40], 0, True),
+    "no cache": ("sdpa", None, [40], 0, False),
+}
+# Every family meets both caches, with and without padding. The slow dynamic shapes are for one of each kind.
+RUNS = [
+    pytest.param(family, *scenario[:4], scenario[4] and family.startswith("deepseek_v3"), id=f"{family}: {name}")
+    for family in families.FAMILIES
+    for name, scenario in SCENARIOS.items()
+]
+
+
+def attention_ops(report):
+    return {op: count for op, count in report.ops.items() if op != "moe"}
+
+
+@pytest.mark.parametrize(("family", "attention", "cache", "steps", "left_pad", "dynamic"), RUNS)
+def test_every_layer_matches(family, attention, cache, steps, left_pad, dynamic):
+    # hy_v4's sinks rule out SDPA.
+    model = families.build(family, "eager" if family == "hy_v4" else attention)
+    compiled = Rewritten(model, dynamic=dynamic)
+    compare_steps(model, compiled, cache, steps if dynamic or cache != "dynamic" or left_pad else steps[:2], left_pad)
+
+    indexers = 0 if family in families.DENSE else LAYERS if family == "deepseek_v32" else 1
+    want = {"sparse_attention": LAYERS, "indexer_topk": indexers} if indexers else {"mla_attention": LAYERS}
+    assert compiled.reports and not compiled.declined
+    for report in compiled.reports:
+        ops = attention_ops(report)
+        writes = ops.pop("kv_update", 0)
+        assert ops == want
+        # A DynamicCache grows by its own `cat`; only 5.27's indexer writes into it.
+        assert writes == LAYERS + indexers if cache == "static" else writes in (0, indexers)
+    assert not compiled.calls(RankSelection)
+    if cache == "static":
+        assert len(compiled.calls(CacheSlots)) == 1 + bool(indexers)
+    if dynamic:
+        assert len(compiled.reports) == 2, "a longer cache must not compile again"
+
+
+@pytest.mark.parametrize("left_pad", [0, 3])
+def test_a_decode_step_makes_nothing_the_size_of_the_cache(left_pad):
+    model = families.build("minicpm3")
+    compiled = Rewritten(model)
+    compare_steps(model, compiled, "static", [30, 31], left_pad, eager_until=30)
+    assert compiled.largest_temporary() < 2 * CAPACITY * model.config.qk_rope_head_dim * 4
+    assert len({call["key_end"] for call in compiled.calls(MlaAttention)}) == 1
+
+
+@pytest.mark.parametrize(("attention", "left_pad"), [("sdpa", 0), ("eager", 5)])
+def test_a_sparse_prefill_makes_nothing_of_queries_times_keys(attention, left_pad):
+    length = 101
+    model = families.build("deepseek_v32", attention)
+    compiled = Rewritten(model)
+    compare_steps(model, compiled, None, [length], left_pad)
+    values = [node.meta.get("val") for node in compiled.graphs[-1].nodes]
+    shapes = [value.shape for value in values if isinstance(value, torch.Tensor)]
+    assert shapes and all(sum(size in (length, length + 1) for size in shape) < 2 for shape in shapes)
+    assert len(compiled.calls(SparseAttention)) == LAYERS
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_is_as_close_to_fp32_as_eager_is(dtype):
+    ids, _ = families.prompt(2, 31)
+
+    def last_step(model, forward):
+        cache = families.cache_argument(model, new_cache("static", model))
+        model(ids[:, :30], **cache)
+        return forward(ids[:, 30:], **cache).logits.float()
+
+    exact, model = families.build("minicpm3", "eager"), families.build("minicpm3", "eager", dtype)
+    compiled, right = Rewritten(model), last_step(exact, exact)
+    assert (last_step(model, compiled) - right).norm() <= 1.5 * (last_step(model, model) - right).norm()
+    assert compiled.ops["mla_attention"] == LAYERS
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "deepseek_v32"])
+def test_on_interpreted_kernels(family):
+    model = families.build(family, num_hidden_layers=1)
+    compiled = Rewritten(model, options={"kernels": "interpret"})
+    compare_steps(model, compiled, "static", [19, 20], left_pad=3)
+    assert {rewrite.runs_on for report in compiled.reports for rewrite in report.rewrites} == {"interpret"}
+
+
+def test_a_short_chunk_over_a_long_prefix_stays_sparse():
+    model, dense = families.build("deepseek_v32"), families.build("deepseek_v32", index_topk=CAPACITY)
+    compare_steps(model, Rewritten(model), "static", [30, 34], eager_until=30)
+    with pytest.raises(AssertionError, match="not close"):
+        compare_steps(model, dense, "static", [30, 34], eager_until=30)
+
+
+def test_a_graph_compiled_below_top_k_is_right_above_it():
+    model = families.build("deepseek_v32")
+    compiled = Rewritten(model)
+    compare_steps(model, compiled, "static", list(range(5, 13)), eager_until=5)
+    assert len(compiled.reports) == 1

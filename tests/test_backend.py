@@ -1,0 +1,154 @@
+"""Options, warnings, reports and dumps."""
+
+import copy
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+
+import latentc
+from latentc.backend import backend
+from latentc.ir import torch_internals
+from latentc.options import Options
+from tests.passes.programs import operands, sdpa, spelt_out
+from tests.passes.test_cache_writes import arguments, index_copy, layer
+
+ROOT = Path(__file__).parent.parent
+UNRECOGNISED = spelt_out(lambda scores: scores * scores)
+
+
+@pytest.fixture
+def inductor_settings(monkeypatch):
+    """Stands in for Inductor, and notes the settings that it is given."""
+    given = []
+
+    def compile_with_inductor(module, inputs, settings):
+        given.append(settings)
+        return module.forward
+
+    monkeypatch.setattr(torch_internals, "compile_with_inductor", compile_with_inductor)
+    return given
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"kernel": "auto"}, "unknown option 'kernel'; valid ones: dump_dir, strict, kernels, disable"),
+        ({"kernels": "cuda"}, "valid ones: auto, triton, interpret, reference"),
+        ({"disable": ["fusion"]}, "unknown pass 'fusion'; valid ones: .*match_attention"),
+        ({"strict": "no"}, "strict is 'no'; it must be True or False"),
+        ({"dump_dir": 3}, "must be a path"),
+        ({"mode": "fast"}, "unknown mode 'fast'; valid ones: .*reduce-overhead"),
+        ({"inductor": {"speed": 1}}, "unknown Inductor option 'speed'"),
+    ],
+)
+def test_bad_options_list_the_good_ones(options, message):
+    with pytest.raises(Exception, match=message):
+        torch.compile(sdpa, backend="latentc", options=options)(*operands())
+
+
+def test_triton_kernels_on_the_cpu_are_refused():
+    with pytest.raises(Exception, match="the kernels need an NVIDIA GPU"):
+        torch.compile(sdpa, backend="latentc", options={"kernels": "triton"})(*operands())
+
+
+def test_modes_reach_inductor():
+    assert Options.parse("reduce-overhead").inductor_settings() == {"triton.cudagraphs": True}
+    both = Options.parse(options={"mode": "reduce-overhead", "inductor": {"max_autotune": True}})
+    assert both.inductor_settings() == {"triton.cudagraphs": True, "max_autotune": True}
+
+
+def test_references_are_kept_out_of_cuda_graphs(inductor_settings):
+    torch.compile(sdpa, backend="latentc", mode="reduce-overhead")(*operands())
+    assert inductor_settings == [{"triton.cudagraphs": False}]
+
+
+def test_what_is_declined_warns_once_with_reason_and_line(inductor_settings):
+    compiled = torch.compile(UNRECOGNISED, backend="latentc")
+    with warnings.catch_warnings(record=True) as caught, latentc.record() as reports:
+        warnings.simplefilter("always")
+        for args in (operands(), operands(keys=5)):
+            torch.testing.assert_close(compiled(*args), UNRECOGNISED(*args))
+    (warning,) = (str(w.message) for w in caught if w.category is latentc.DeclinedWarning)
+    assert len(reports) == 2
+    assert reports[0].declined[0].reason in warning
+    assert "programs.py:" in warning
+
+
+def test_strict_raises_instead():
+    with pytest.raises(Exception, match="DeclinedError.*programs.py.*not a product"):
+        torch.compile(UNRECOGNISED, backend="latentc", options={"strict": True})(*operands())
+
+
+def test_a_call_that_needs_gradients_gets_them_and_advice():
+    args = operands()
+    with torch.enable_grad(), pytest.warns(latentc.DeclinedWarning, match=r"needs gradients.*torch.no_grad\(\)"):
+        args[3].requires_grad_()
+        got, want = (
+            torch.autograd.grad(f(*args).sum(), args[3]) for f in (torch.compile(sdpa, backend="latentc"), sdpa)
+        )
+    torch.testing.assert_close(got, want, atol=1e-4, rtol=1e-4)
+
+
+def test_no_grad_inside_the_compiled_function_is_enough():
+    args = operands()
+    with torch.enable_grad(), latentc.record() as reports:
+        args[3].requires_grad_()
+        got = torch.compile(torch.no_grad()(sdpa), backend="latentc", fullgraph=True)(*args)
+        assert torch.is_grad_enabled() and not got.requires_grad
+    torch.testing.assert_close(got, sdpa(*args), atol=1e-4, rtol=1e-4)
+    assert reports[0].ops == {"mla_attention": 1}
+
+
+@pytest.mark.parametrize("by", ["option", "environment"])
+def test_dumps(by, tmp_path, monkeypatch, inductor_settings):
+    if by == "environment":
+        monkeypatch.setenv("LATENTC_DUMP", str(tmp_path))
+    options = {"dump_dir": tmp_path} if by == "option" else None
+    compiled = torch.compile(layer(index_copy), backend="latentc", options=options)
+    compiled(*arguments())
+    compiled(*(t.half() if t.is_floating_point() else t for t in arguments()))
+    first, _ = sorted(tmp_path.iterdir())
+    assert "scaled_dot_product_attention" in (first / "00_traced.txt").read_text()
+    assert "+mla_attention" in next(first.glob("*_match_attention.diff")).read_text()
+    lowered = next(first.glob("*_lowered.txt")).read_text()
+    assert "slot_mapping=" in lowered and "f32[2, 3, 4, 24]" in lowered and "# programs.py:" in lowered
+    assert "1 mla_attention" in (first / "report.txt").read_text()
+    assert "@triton.jit" in next(first.glob("kernels/split_decode_*.py")).read_text()
+
+
+def test_a_dump_folder_that_cannot_be_made(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(Exception, match="cannot write to dump_dir"):
+        torch.compile(sdpa, backend="latentc", options={"dump_dir": tmp_path / "file"})(*operands())
+
+
+def test_a_copy_of_the_backend_is_the_backend():
+    assert copy.deepcopy(backend) is backend
+
+
+def test_explain_can_be_called_any_number_of_times():
+    for keys in range(2, torch._dynamo.config.recompile_limit + 4):
+        assert latentc.explain(sdpa, *operands(keys=keys)).ops == {"mla_attention": 1}
+
+
+def test_two_views_of_one_pool_are_written_in_place():
+    def step(q, pool, weight, new, at):
+        return layer(index_copy)(q, pool[0], pool[1, ..., :8], weight, new, at)
+
+    q, _, _, weight, new, at = arguments()
+    pool = torch.randn(2, 2, 4096, 32)
+    expected = pool.clone()
+    want, compiled = step(q, expected, weight, new, at), torch.compile(step, backend="latentc")
+    torch.testing.assert_close((compiled(q, pool, weight, new, at), pool), (want, expected), atol=1e-4, rtol=1e-4)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        compiled(q, pool, weight, new, at)
+    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) < pool[0].nbytes
+
+
+def test_the_entry_point_needs_no_import_and_transformers_is_optional(tmp_path):
+    script = "import sys, torch; torch.compile(abs, backend='latentc'); import latentc; assert 'transformers' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
