@@ -1,0 +1,69 @@
+"""What a transformers model keeps in its cache, read from its config and from the installed version."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from packaging.version import Version
+from transformers.masking_utils import create_causal_mask
+
+CACHE_KEYWORD = "cache" if "cache" in inspect.signature(create_causal_mask).parameters else "past_key_values"
+# Before this release, sparse models expand the latent and then cache it.
+LATENT_SPARSE_CACHE_SINCE = "5.18"
+_SUPPORTED_LAYERS = {"full_attention", "indexed_attention", "deepseek_sparse_attention"}
+
+
+@dataclass(frozen=True)
+class Layout:
+    dtype: torch.dtype
+    device: torch.device
+    model_layers: int
+    attention_layers: tuple[int, ...]
+    indexer_layers: tuple[int, ...]
+    shares: Mapping[int, int]
+    latent_fields: tuple[tuple[int, ...], ...]
+    attention_fields: tuple[tuple[int, ...], ...]
+    indexer_width: int
+    counted_masks: tuple[str, ...]  # the layer types whose mask is cumulative counts of tokens
+
+    @classmethod
+    def of(
+        cls, config: Any, dtype: torch.dtype, device: torch.device, draft_layers: int, shares: Mapping[int, int]
+    ) -> "Layout":
+        if not getattr(config, "kv_lora_rank", None):
+            raise ValueError(f"PagedCache is for models with latent attention; {config.model_type} has no kv_lora_rank")
+        types = set(getattr(config, "layer_types", None) or ())
+        if types - _SUPPORTED_LAYERS:
+            raise ValueError(f"PagedCache cannot hold layers of type {', '.join(sorted(types - _SUPPORTED_LAYERS))}")
+        layers = range(config.num_hidden_layers + draft_layers)
+        for layer, target in shares.items():
+            if layer not in layers[config.num_hidden_layers :] or target not in layers or target in shares:
+                raise ValueError(f"shares maps {layer} to {target}; it must map draft layers to layers with a cache")
+
+        sparse = getattr(config, "index_topk", None) is not None
+        kinds = (getattr(config, "indexer_types", None) or [])[: config.num_hidden_layers]
+        indexed = [layer for layer in layers if sparse and kinds[layer : layer + 1] != ["shared"]]
+        fields = latent = (config.kv_lora_rank,), (config.qk_rope_head_dim,)
+        if sparse and Version(transformers.__version__).release < Version(LATENT_SPARSE_CACHE_SINCE).release:
+            heads = config.num_attention_heads
+            fields = (heads, config.qk_nope_head_dim + config.qk_rope_head_dim), (heads, config.v_head_dim)  # type: ignore[assignment]
+        counted = sparse and hasattr(transformers.Cache, "update_compressed_states")
+        return cls(
+            dtype=dtype,
+            device=device,
+            model_layers=config.num_hidden_layers,
+            attention_layers=tuple(layer for layer in layers if layer not in shares),
+            indexer_layers=tuple(layer for layer in indexed if shares.get(layer) not in indexed),
+            shares=dict(shares),
+            latent_fields=latent,
+            attention_fields=fields,
+            indexer_width=config.index_head_dim if sparse else 0,
+            counted_masks=tuple(sorted(types)) if counted else (),
+        )
+
+    @property
+    def is_expanded(self) -> bool:
+        return self.attention_fields != self.latent_fields

@@ -1,0 +1,351 @@
+"""A paged cache for unmodified transformers models."""
+
+import itertools
+import math
+import warnings
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+
+from ..ir import formats
+from . import host_call
+from .allocator import BlockAllocator
+from .batch import Batch
+from .builders import AttentionBuilder, IndexerBuilder
+from .groups import CacheGroup
+from .layout import LATENT_SPARSE_CACHE_SINCE, Layout
+from .step import ATTENTION, INDEXER, GroupedCache, Step
+
+
+class PagedCache(GroupedCache):
+    """A pool of `max_tokens` tokens, shared by requests of up to `max_length` tokens each.
+
+    Pass it to `forward` or `generate` as any cache: its `rows` are then requests that advance together. Or `add`
+    requests and `prepare` each step, whose requests may have any lengths. `model` may be a config, with `dtype`
+    and `device`. `draft_layers` adds caches for layers numbered after the model's own, and `shares` maps those
+    that only read another layer's cache to that layer.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        max_tokens: int,
+        max_length: int | None = None,
+        *,
+        page_size: int = 64,
+        indexer_page_size: int | None = None,
+        one_buffer: bool = False,
+        fp8_attention: bool = False,
+        fp8_indexer: bool = False,
+        draft_layers: int = 0,
+        shares: Mapping[int, int] | None = None,
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | None = None,
+    ) -> None:
+        config = getattr(model, "config", model).get_text_config(decoder=True)
+        _expect_at_least(1, max_tokens=max_tokens, max_length=max_length, indexer_page_size=indexer_page_size)
+        _expect_at_least(0, draft_layers=draft_layers)
+        dtype = dtype or getattr(model, "dtype", None) or torch.get_default_dtype()
+        placed = torch.empty(0, device=device or getattr(model, "device", None)).device
+        layout = Layout.of(config, dtype, placed, draft_layers, shares or {})
+        if layout.is_expanded:
+            _report_expanded(layout, refuse=fp8_attention)
+        if fp8_indexer and not layout.indexer_layers:
+            raise ValueError(f"fp8_indexer is set, but {config.model_type} has no indexer")
+
+        groups = {
+            ATTENTION: CacheGroup(
+                AttentionBuilder(page_size),
+                layout.attention_layers,
+                layout.attention_fields,
+                dtype,
+                formats.FP8_ROW if fp8_attention else formats.PLAIN,
+                one_buffer,
+            )
+        }
+        if layout.indexer_layers:
+            groups[INDEXER] = CacheGroup(
+                IndexerBuilder(indexer_page_size or page_size),
+                layout.indexer_layers,
+                [(layout.indexer_width,)],
+                dtype,
+                formats.FP8_PAGE if fp8_indexer else formats.PLAIN,
+            )
+        max_length = max_length or min(max_tokens, config.max_position_embeddings)
+        super().__init__(layout, self.adapt_groups(groups), max_length)
+
+        self.block_size = math.lcm(*(group.builder.page_span for group in self.groups.values()))
+        self.allocator = BlockAllocator(-(-max_tokens // self.block_size), self.block_size, max_length)
+        for group in self.groups.values():
+            group.allocate(self.allocator.blocks + 1, self.block_size, placed)
+        self.rows: list[Hashable] = []
+        self._rows_made = 0
+        self._columns = 2 + self.allocator.table_width
+        # The rows' length, for compiled code, and the most padding that any of them has kept out of its indexer.
+        self._length, self._padding = (torch.zeros((), dtype=torch.int64, device=placed) for _ in range(2))
+        self._lookback = 0
+        self._running: Step | None = None
+        self._counted = False
+        self._register()
+
+    def adapt_groups(self, groups: dict[str, CacheGroup]) -> dict[str, CacheGroup]:
+        """Where a subclass replaces a group or its builder, before any memory is allocated."""
+        return groups
+
+    def _register(self) -> None:
+        self._handle = host_call.handle_for(self)
+        for tensor in (self._length, self._padding, *self.buffers()):
+            torch._dynamo.mark_static_address(tensor)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._register()
+
+    def __repr__(self) -> str:
+        used = self.allocator.blocks * self.block_size - self.free_tokens
+        return f"PagedCache({len(self.lengths)} requests, {used} tokens in use, {self.free_tokens} free)"
+
+    def buffers(self) -> list[Tensor]:
+        return [buffer for group in self.groups.values() for buffer in group.buffers()]
+
+    # Requests
+
+    @property
+    def lengths(self) -> dict[Hashable, int]:
+        return self.allocator.lengths
+
+    @property
+    def free_tokens(self) -> int:
+        return self.allocator.free_blocks * self.block_size
+
+    def add(self, request: Hashable) -> None:
+        self.allocator.add(request)
+
+    def remove(self, request: Hashable) -> None:
+        self._release_rows([request])
+        self.allocator.remove(request)
+
+    def fork(self, parent: Hashable, child: Hashable, length: int | None = None) -> None:
+        """Adds `child` with the first `length` tokens of `parent`, whose pages they share until one writes there."""
+        self._settle()
+        self.allocator.fork(parent, child, length)
+        if parent in self.rows and self.layout.counted_masks:
+            self._lookback = max(self._lookback, int(self._padding))
+
+    def rollback(self, request: Hashable, tokens: int) -> None:
+        """Forgets the last `tokens` of a request, and frees the pages after those that remain."""
+        self._settle()
+        self.allocator.truncate(request, self.allocator.length(request) - tokens)
+        self._release_rows([request])
+
+    def prepare(self, counts: Mapping[Hashable, int], lookahead: int = 0, shape: tuple[int, int] | None = None) -> Step:
+        """Lengthens each request by its count of tokens, and returns the step that must now compute them.
+
+        The model's input has a row for each request, in this order, padded on the right; `shape` pads it further.
+        """
+        rows, width = shape or (len(counts), max(counts.values(), default=0))
+        return self.step_of(self.reserve(counts, lookahead, (rows, width)), width, lookahead)
+
+    def reserve(
+        self, counts: Mapping[Hashable, int], lookahead: int, shape: tuple[int, int], out: Tensor | None = None
+    ) -> Tensor:
+        """The host's half of `prepare`. Its result reaches the device in one copy, into `out` if given."""
+        if min(shape) < 1:
+            raise ValueError("a step needs at least one request and one token")
+        if len(counts) > shape[0] or max(counts.values(), default=0) > shape[1]:
+            raise ValueError(f"counts of {list(counts.values())} do not fit the shape {shape}")
+        self._settle()
+        self._extend(counts, lookahead, 0)
+        self._release_rows(counts)
+        return self._upload(self.allocator.describe(counts, shape[0]), out)
+
+    def step_of(self, description: Tensor, width: int, lookahead: int = 0) -> Step:
+        """The device's half of `prepare`, which can be compiled and captured."""
+        return Step(self, self._batch(description, width), lookahead)
+
+    def _batch(self, description: Tensor, width: int) -> Batch:
+        return Batch.padded(description[:, 0], description[:, 1], description[:, 2:], self.block_size, width)
+
+    def _extend(self, counts: Mapping[Hashable, int], lookahead: int, lookback: int) -> None:
+        if copies := self.allocator.extend(counts, lookahead, lookback):
+            sources, targets = self._upload(np.array(copies)).T
+            for group in self.groups.values():
+                group.copy_blocks(sources, targets)
+
+    def _upload(self, array: np.ndarray, out: Tensor | None = None) -> Tensor:
+        source = torch.from_numpy(array)
+        if self.layout.device.type == "cuda":
+            # A copy from pageable memory may wait for the device. torch reuses pinned memory only once it was read.
+            source = source.pin_memory()
+        return source.to(self.layout.device, non_blocking=True) if out is None else out.copy_(source, non_blocking=True)
+
+    # Rows: the requests that a plain `forward` or `generate` advances together
+
+    def select(self, requests: Iterable[Hashable]) -> None:
+        """Makes `requests`, which must be equally long, the rows. With none, the next `forward` starts new ones."""
+        self._settle()
+        requests = list(requests)
+        lengths = {self.allocator.length(request) for request in requests}
+        if len(lengths) > 1 or len(set(requests)) < len(requests):
+            raise ValueError("rows must be different requests of one length; use prepare() for uneven lengths")
+        self.rows = requests
+        self._length.fill_(max(lengths, default=0))
+
+    def _release_rows(self, changed: Iterable[Hashable]) -> None:
+        """Rows that are changed one by one no longer advance together. They stay in the cache as requests."""
+        if self.rows and not set(self.rows).isdisjoint(changed):
+            self.select([])
+
+    def _new_rows(self, count: int) -> list[Hashable]:
+        self._rows_made += count
+        return [("row", number) for number in range(self._rows_made - count, self._rows_made)]
+
+    def extend_rows(self, rows: int, tokens: int, retry: bool) -> Tensor:
+        """The host's work for one plain `forward`. `retry` says that the one before it did not finish."""
+        if retry:
+            self._settle()
+        if self.rows and rows != len(self.rows):
+            raise ValueError(f"the batch has {rows} rows, but the cache holds {len(self.rows)}; reset() it first")
+        fresh = [] if self.rows else self._new_rows(rows)
+        for request in fresh:
+            self.allocator.add(request)
+        counts = dict.fromkeys(self.rows or fresh, tokens)
+        try:
+            self._extend(counts, 0, self._lookback)
+        except Exception:
+            for request in fresh:
+                self.allocator.remove(request)
+            raise
+        self.rows = list(counts)
+        return self._upload(self.allocator.describe(counts, rows))
+
+    def _settle(self) -> None:
+        """Takes back the tokens of a `forward` that failed before it had stored them in every layer."""
+        if self._running is not None:
+            tokens, self._running = self._running.batch.positions.shape[1], None
+            self.crop(-tokens)
+            if not self.get_seq_length():
+                self._keep_rows([])
+
+    def _keep_rows(self, picks: list[int]) -> None:
+        self._settle()
+        if any(not 0 <= pick < len(self.rows) for pick in picks):
+            raise ValueError(f"the indices {picks} are not all among the cache's {len(self.rows)} rows")
+        old, new = self.rows, self._new_rows(len(picks))
+        if len(set(picks)) < len(picks) and self.layout.counted_masks:
+            # Indexer keys are stored without padding, so the next ones can land in a page that looks finished.
+            self._lookback = max(self._lookback, int(self._padding))
+        for pick, request in zip(picks, new, strict=True):
+            self.allocator.fork(old[pick], request)
+        for request in old:
+            self.allocator.remove(request)
+        self.select(new)
+
+    # transformers' interface
+
+    @property
+    def batch_size(self) -> int:
+        return len(self.rows) or -1
+
+    def get_seq_length(self, layer_idx: int = 0) -> Any:
+        unfinished = 0 if self._running is None else self._running.batch.positions.shape[1]
+        if torch.compiler.is_compiling():
+            return self._length - unfinished
+        return self.allocator.length(self.rows[0]) - unfinished if self.rows else 0
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int = 0) -> tuple[int, int]:
+        return (self._columns - 2) * self.block_size, 0
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        if layer_idx == 0:
+            rows, _, tokens, _ = key_states.shape
+            retry = self._running is not None
+            description = host_call.extend_rows(self._length, self._handle, rows, tokens, self._columns, retry)
+            self._running, self._counted = Step(self, self._batch(description, tokens), aligned=False), False
+        states = self._step(layer_idx).update(key_states, value_states, layer_idx)
+        if layer_idx not in self.layout.indexer_layers:
+            self._finish(layer_idx)
+        return states
+
+    def update_indexer(self, indexer_key_states: Tensor, layer_idx: int) -> Tensor:
+        keys = self._step(layer_idx).update_indexer(indexer_key_states, layer_idx)
+        self._finish(layer_idx)
+        return keys
+
+    def update_compressed_states(
+        self, states: Tensor, layer_idx: int, attention_mask: Tensor, query_length: int, group_size: int = 1
+    ) -> Tensor:
+        step = self._step(layer_idx)
+        if attention_mask.ndim != 2:
+            raise ValueError("PagedCache takes no packed sequences; use prepare() for requests of uneven length")
+        if not self._counted:
+            # The model leaves padding out of the indexer's keys, so that group has lengths of its own.
+            before, after = attention_mask[:, -query_length - 1], attention_mask[:, -1]
+            batch = Batch.padded(after - before, after, step.batch.block_table, self.block_size, query_length)
+            builder = step.builders[INDEXER]
+            step.reads[INDEXER], step.slots[INDEXER] = builder.build(batch), builder.slots(batch)
+            self._padding.copy_((step.batch.seq_lens - after).max())
+            self._counted = True
+        keys = step.update_compressed_states(states, layer_idx, attention_mask, query_length, group_size)
+        self._finish(layer_idx)
+        return keys
+
+    def _step(self, layer: int) -> Step:
+        if self._running is None:
+            raise ValueError(f"layer {layer} ran outside the model's forward; give it a step from prepare()")
+        return self._running
+
+    def _finish(self, layer: int) -> None:
+        if layer == self.layout.model_layers - 1:
+            self._running, self._counted = None, False
+
+    def crop(self, tokens_to_remove: int) -> None:
+        """Removes the last `-tokens_to_remove` tokens of every row."""
+        if tokens_to_remove > 0:
+            raise ValueError("crop takes a negative number: how many tokens to remove")
+        self._settle()
+        if tokens_to_remove:
+            length = self.get_seq_length() + int(tokens_to_remove)
+            for request in self.rows:
+                self.allocator.truncate(request, length)
+            self.select(self.rows)
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self._keep_rows(beam_idx.tolist())
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        self._keep_rows(torch.arange(len(self.rows))[torch.as_tensor(indices).cpu()].tolist())
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self._keep_rows(list(itertools.chain.from_iterable([row] * repeats for row in range(len(self.rows)))))
+
+    def reset(self) -> None:
+        """Removes every request. Buffers keep their addresses, so compiled and captured graphs stay valid."""
+        self.select([])
+        for request in self.lengths:
+            self.allocator.remove(request)
+        self._lookback = 0
+
+
+def _expect_at_least(least: int, **numbers: int | None) -> None:
+    for name, number in numbers.items():
+        if number is not None and (not isinstance(number, int) or number < least):
+            raise ValueError(f"{name} is {number!r}; it must be an integer of at least {least}")
+
+
+def _report_expanded(layout: Layout, refuse: bool) -> None:
+    expanded, latent = (sum(map(math.prod, fields)) for fields in (layout.attention_fields, layout.latent_fields))
+    message = (
+        f"transformers {transformers.__version__} hands this model's cache expanded keys and values: {expanded} "
+        f"numbers a token and layer in place of {latent}, or {expanded / latent:.0f} times the memory, with no 8-bit "
+        f"format. transformers {LATENT_SPARSE_CACHE_SINCE} and later hand over the latent"
+    )
+    if refuse:
+        raise ValueError(f"fp8_attention needs the latent, but {message}")
+    warnings.warn(message, stacklevel=3)
