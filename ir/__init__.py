@@ -4,6 +4,7 @@ from .attention import MlaAttention, SparseAttention
 from .indexer import IndexerTopk, RankSelection
 from .kv_update import CacheSlots, KvUpdate
 from .materialise import Materialise
+from .moe import Moe, ReduceIfNeeded
 from .op import KERNELS, Op, bind, op_class
 
 __all__ = [
@@ -13,8 +14,10 @@ __all__ = [
     "KvUpdate",
     "Materialise",
     "MlaAttention",
+    "Moe",
     "Op",
     "RankSelection",
+    "ReduceIfNeeded",
     "SparseAttention",
     "bind",
     "op_class",

@@ -41,6 +41,11 @@ def outside_dynamo_tracing() -> Iterator[None]:
         yield
 
 
+def process_group_named(name: Any) -> Any:
+    """The lookup that torch's functional collectives use. Their `group_name` may also be the group itself."""
+    return torch.distributed.distributed_c10d._resolve_process_group(name) if isinstance(name, str) else name
+
+
 def inductor_mode(mode: str | None) -> dict[str, Any]:
     from torch._inductor import list_mode_options
 

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
-from ..ir import CacheSlots, IndexerTopk, KvUpdate, MlaAttention, Op, SparseAttention
+from ..ir import CacheSlots, IndexerTopk, KvUpdate, MlaAttention, Moe, Op, SparseAttention
 from ..kernels.launchers import CardLauncher, InterpretingLauncher, Launcher
 from ..kernels.targets import OLDEST_ARCH, target_of
 from . import cost
 from .dense import lower_mla_attention
 from .indexer import lower_indexer_topk
+from .moe import lower_moe
 from .sparse import lower_sparse_attention
 from .writes import lower_cache_slots, lower_kv_update
 
@@ -22,6 +23,7 @@ LOWERINGS: dict[type[Op], Callable[[Any, Launcher], Any]] = {
     MlaAttention: lower_mla_attention,
     IndexerTopk: lower_indexer_topk,
     SparseAttention: lower_sparse_attention,
+    Moe: lower_moe,
 }
 
 

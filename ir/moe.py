@@ -1,0 +1,167 @@
+"""Routed experts with their reduction across ranks, and that reduction alone."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .checks import FLOATS, INTEGERS, expect, expect_one_of, expect_together
+from .collectives import Ranks
+from .moe_exchange import run_across_ranks
+from .op import Op, define
+from .policy import ALL_TO_ALL, METHODS, Batch, choose_method
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
+    "relu": functional.relu,
+}
+SHARDINGS = ("experts", "partial")
+
+
+@define
+class Moe(Op):
+    """For each token, the weighted sum of its experts' outputs plus the shared experts'. The result is fully reduced.
+
+    An expert is `down(activation(gate(x)) * up(x))`. `limit` caps a routed expert's `gate` from above and its `up`
+    on both sides. An id that names no expert, such as -1, selects nothing.
+
+    group           The name of a process group. The remaining arguments apply only with one.
+    sharding        "experts": rank r holds the r-th run of experts, and `expert_ids` count across all ranks.
+                    "partial": each rank's result is one term of the sum, as when every expert is cut by width.
+    shared_partial  The shared experts are cut by width. Otherwise every rank holds them whole.
+    split_tokens    Each rank brings its own tokens and gets their results. Otherwise all ranks bring all tokens.
+    padded_tokens   With `split_tokens`, a bound on every rank's tokens. Without it, the ranks compare their counts.
+    method          "auto" asks the group's policy on every call.
+    """
+
+    name = counted_as = "moe"
+    returns = "Tensor"
+
+    hidden: Tensor
+    expert_ids: Tensor
+    expert_weights: Tensor
+    gate_weight: Tensor
+    up_weight: Tensor
+    down_weight: Tensor
+    shared_gate_weight: Tensor | None = None
+    shared_up_weight: Tensor | None = None
+    shared_down_weight: Tensor | None = None
+    activation: str = "silu"
+    limit: float | None = None
+    group: str = ""
+    sharding: str = "experts"
+    shared_partial: bool = False
+    split_tokens: bool = False
+    padded_tokens: int = 0
+    method: str = "auto"
+
+    @property
+    def shared_weights(self) -> tuple[Tensor, Tensor, Tensor] | None:
+        if self.shared_gate_weight is None or self.shared_up_weight is None or self.shared_down_weight is None:
+            return None
+        return self.shared_gate_weight, self.shared_up_weight, self.shared_down_weight
+
+    def check(self) -> None:
+        expect("hidden", self.hidden, ("tokens", "hidden size"), FLOATS)
+        (tokens, size), dtype = self.hidden.shape, [self.hidden.dtype]
+        expect("expert_ids", self.expert_ids, (tokens, "k"), INTEGERS)
+        expect("expert_weights", self.expert_weights, self.expert_ids.shape, FLOATS)
+        expect("gate_weight", self.gate_weight, ("experts", "width", size), dtype)
+        experts, width, _ = self.gate_weight.shape
+        expect("up_weight", self.up_weight, (experts, width, size), dtype)
+        expect("down_weight", self.down_weight, (experts, size, width), dtype)
+        if any(isinstance(count, int) and not count for count in (experts, width, size, self.expert_ids.shape[1])):
+            raise ValueError("the number of experts, their width, the hidden size and k must all be positive")
+        expect_together(
+            shared_gate_weight=self.shared_gate_weight,
+            shared_up_weight=self.shared_up_weight,
+            shared_down_weight=self.shared_down_weight,
+        )
+        if self.shared_gate_weight is not None:
+            expect("shared_gate_weight", self.shared_gate_weight, ("width", size), dtype)
+            expect("shared_up_weight", self.shared_up_weight, self.shared_gate_weight.shape, dtype)
+            expect("shared_down_weight", self.shared_down_weight, self.shared_gate_weight.shape[::-1], dtype)
+        expect_one_of("activation", self.activation, ACTIVATIONS)
+        if self.limit is not None and not 0 < self.limit < torch.inf:
+            raise ValueError(f"limit is {self.limit}; it must be positive and finite")
+        self._check_parallelism()
+
+    def _check_parallelism(self) -> None:
+        expect_one_of("sharding", self.sharding, SHARDINGS)
+        expect_one_of("method", self.method, METHODS)
+        if not self.group:
+            if self.split_tokens or self.shared_partial or self.method != "auto":
+                raise ValueError("split_tokens, shared_partial and method need a group")
+            return
+        Ranks.named(self.group)
+        if self.method == ALL_TO_ALL and self.sharding != "experts":
+            raise ValueError('the all-to-all sends tokens to whole experts, so it needs sharding="experts"')
+        if self.split_tokens and self.shared_partial:
+            raise ValueError("with split_tokens, every rank must hold the shared experts whole")
+        tokens = self.hidden.shape[0]
+        if isinstance(tokens + self.padded_tokens, int) and self.padded_tokens and self.padded_tokens < tokens:
+            raise ValueError(f"padded_tokens is {self.padded_tokens}, but this rank has {tokens} tokens")
+
+    def empty_outputs(self) -> Tensor:
+        return self.hidden.new_empty(self.hidden.shape)
+
+    def reference(self) -> Tensor:
+        return run_across_ranks(self, Moe.reference) if self.group else self._on_one_rank()
+
+    def _on_one_rank(self) -> Tensor:
+        accumulator = torch.promote_types(self.hidden.dtype, torch.float32)
+        total = torch.zeros(self.hidden.shape, dtype=accumulator, device=self.device)
+        for expert in self.expert_ids.unique().tolist():
+            if 0 <= expert < self.gate_weight.shape[0]:
+                chosen = self.expert_ids == expert
+                tokens = chosen.any(1).nonzero()[:, 0]
+                weights = self.expert_weights[tokens].to(accumulator).where(chosen[tokens], 0).sum(1, keepdim=True)
+                matrices = self.gate_weight[expert], self.up_weight[expert], self.down_weight[expert]
+                total[tokens] += self._expert(self.hidden[tokens], *matrices, self.limit) * weights
+        if self.shared_weights is not None:
+            total += self._expert(self.hidden, *self.shared_weights, None)
+        return total.to(self.hidden.dtype)
+
+    def _expert(self, rows: Tensor, gate: Tensor, up: Tensor, down: Tensor, limit: float | None) -> Tensor:
+        gate, up = rows @ gate.T, rows @ up.T
+        if limit is not None:
+            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+        return (ACTIVATIONS[self.activation](gate) * up) @ down.T
+
+
+@define
+class ReduceIfNeeded(Op):
+    """Finishes an engine's own experts: `routed + shared`, fully reduced, for `[tokens, hidden size]` on every rank.
+
+    `routed` is a partial sum if the group's policy picks the all-gather for this batch, and complete if it picks the
+    all-to-all. `shared` is a partial sum under either.
+    """
+
+    name = "reduce_if_needed"
+    counted_as = "moe"
+    returns = "Tensor"
+
+    routed: Tensor
+    shared: Tensor | None
+    group: str
+    top_k: int
+
+    def check(self) -> None:
+        expect("routed", self.routed, ("tokens", "hidden size"), FLOATS)
+        expect("shared", self.shared, self.routed.shape, [self.routed.dtype])
+        Ranks.named(self.group)
+
+    def empty_outputs(self) -> Tensor:
+        return self.routed.new_empty(self.routed.shape)
+
+    def reference(self) -> Tensor:
+        ranks, out = Ranks.named(self.group), self.empty_outputs()
+        batch = Batch(self.routed.shape[0], self.top_k, partial_shared=self.shared is not None)
+        if choose_method(batch, ranks) == ALL_TO_ALL:
+            return out.copy_(self.routed) if self.shared is None else ranks.sum_(out.copy_(self.shared)).add_(self.routed)
+        out.copy_(self.routed)
+        return ranks.sum_(out if self.shared is None else out.add_(self.shared))
