@@ -71,8 +71,8 @@ class Ranks:
         arrived = rows.new_empty((sum(received), *rows.shape[1:]))
         row_bytes = rows.shape[1:].numel() * rows.element_size()
         _count("all_to_all", (sum(sent) - sent[self.rank]) * row_bytes)
-        sizes = [[count * row_bytes for count in counts] for counts in (received, sent)]
-        dist.all_to_all_single(_as_bytes(arrived), _as_bytes(rows), *sizes, group=self.group)
+        bytes_in, bytes_out = ([count * row_bytes for count in counts] for counts in (received, sent))
+        dist.all_to_all_single(_as_bytes(arrived), _as_bytes(rows), bytes_in, bytes_out, group=self.group)
         return arrived
 
     def transpose(self, parts: Tensor) -> Tensor:

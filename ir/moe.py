@@ -19,7 +19,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,
 }
-SHARDINGS = ("experts", "partial")
+SHARDINGS = ("experts", "partial", "replicated")
 
 
 @define
@@ -32,6 +32,7 @@ class Moe(Op):
     group           The name of a process group. The remaining arguments apply only with one.
     sharding        "experts": rank r holds the r-th run of experts, and `expert_ids` count across all ranks.
                     "partial": each rank's result is one term of the sum, as when every expert is cut by width.
+                    "replicated": every rank holds all the experts, and they share the work.
     shared_partial  The shared experts are cut by width. Otherwise every rank holds them whole.
     split_tokens    Each rank brings its own tokens and gets their results. Otherwise all ranks bring all tokens.
     padded_tokens   With `split_tokens`, a bound on every rank's tokens. Without it, the ranks compare their counts.
@@ -162,6 +163,8 @@ class ReduceIfNeeded(Op):
         ranks, out = Ranks.named(self.group), self.empty_outputs()
         batch = Batch(self.routed.shape[0], self.top_k, partial_shared=self.shared is not None)
         if choose_method(batch, ranks) == ALL_TO_ALL:
-            return out.copy_(self.routed) if self.shared is None else ranks.sum_(out.copy_(self.shared)).add_(self.routed)
+            return (
+                out.copy_(self.routed) if self.shared is None else ranks.sum_(out.copy_(self.shared)).add_(self.routed)
+            )
         out.copy_(self.routed)
         return ranks.sum_(out if self.shared is None else out.add_(self.shared))

@@ -49,6 +49,8 @@ class _Experts:
         op = on_one_rank(self.op)
         if op.sharding == "experts":
             ids = ids - self.ranks.rank * op.gate_weight.shape[0]
+        elif op.sharding == "replicated":
+            ids = ids.where(ids % self.ranks.size == self.ranks.rank, -1)
         if not shared:
             op = dataclasses.replace(op, shared_gate_weight=None, shared_up_weight=None, shared_down_weight=None)
         return self.local(dataclasses.replace(op, hidden=hidden, expert_ids=ids, expert_weights=weights))

@@ -1,12 +1,15 @@
 """Every use of torch's private API. It lives in the lowest layer so that all the others can import it."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher as symbolic_kernels
+from torch._library.fake_class_registry import FakeScriptObject
+from torch.fx.experimental import proxy_tensor
 from torch.utils._pytree import tree_leaves
 from torch.utils._sympy.functions import FloorDiv, Max, Min, Mod, PythonMod
 
@@ -42,8 +45,43 @@ def outside_dynamo_tracing() -> Iterator[None]:
 
 
 def process_group_named(name: Any) -> Any:
-    """The lookup that torch's functional collectives use. Their `group_name` may also be the group itself."""
-    return torch.distributed.distributed_c10d._resolve_process_group(name) if isinstance(name, str) else name
+    """The lookup that torch's functional collectives use."""
+    return torch.distributed.distributed_c10d._resolve_process_group(name)
+
+
+def mark_static_address(tensor: torch.Tensor) -> None:
+    torch._dynamo.mark_static_address(tensor)
+
+
+@contextlib.contextmanager
+def real_tensors() -> Iterator[None]:
+    """Computes for real, whatever fake or tracing modes are active."""
+    with torch.utils._python_dispatch._disable_current_modes():
+        yield
+
+
+def is_distributed(value: Any) -> bool:
+    """Whether this is a DTensor, or the stand-in that Dynamo traces for an object such as a mesh."""
+    dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
+    return isinstance(value, (dtensor, FakeScriptObject))
+
+
+def traced_node(value: Any) -> fx.Node:
+    """During `make_fx`: the node that gave a tensor or a symbolic size."""
+    slot = proxy_tensor.get_proxy_slot(value, active_tracer())
+    return (slot.proxy if isinstance(value, torch.Tensor) else slot.force()).node
+
+
+def trace_as(value: Any, node: fx.Node) -> None:
+    """During `make_fx`: makes `node` the origin of `value`."""
+    tracer = active_tracer()
+    with proxy_tensor.disable_proxy_modes_tracing():
+        proxy_tensor.track_tensor_tree(value, fx.Proxy(node, tracer), constant=None, tracer=tracer)
+
+
+def active_tracer() -> Any:
+    mode: Any = proxy_tensor.get_proxy_mode()
+    return mode.tracer
 
 
 def inductor_mode(mode: str | None) -> dict[str, Any]:

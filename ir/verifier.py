@@ -8,9 +8,11 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from .attention import Attention
 from .indexer import IndexerTopk
 from .kv_update import KvUpdate
+from .moe import Moe, ReduceIfNeeded
 from .op import Op, bind, named_arguments, op_class
 from .printer import format_node
 from .reader import Reader
+from .reductions import reduction_after
 from .source import source_of
 
 Violation = tuple[fx.Node, str]
@@ -55,12 +57,12 @@ def _readers_see_no_slots(graph: fx.Graph) -> Iterator[Violation]:
 
 def _addresses_are_not_borrowed(graph: fx.Graph) -> Iterator[Violation]:
     groups = cache_groups(graph)
-    uses = []
+    uses: list[tuple[fx.Node, str, str]] = []
     for node in nodes_of(graph, KvUpdate):
         given = named_arguments(node)
         readers = groups.get(storage_of(given["latent_cache"]), set())
         if len(readers) == 1:
-            uses.append((node, "slot_mapping", *readers))
+            uses.append((node, "slot_mapping", min(readers)))
     uses += [(node, "block_table", "attention") for node in nodes_of(graph, Attention)]
     uses += [(node, "block_table", "indexer") for node in nodes_of(graph, IndexerTopk)]
     owners: dict[fx.Node, str] = {}
@@ -70,10 +72,17 @@ def _addresses_are_not_borrowed(graph: fx.Graph) -> Iterator[Violation]:
             yield node, f"the indexer and the attention share one {argument}; each needs its own"
 
 
+def _routed_reductions_are_inside(graph: fx.Graph) -> Iterator[Violation]:
+    for node in nodes_of(graph, Moe) + nodes_of(graph, ReduceIfNeeded):
+        if (reduction := reduction_after(node)) is not None:
+            yield reduction, "routed experts are reduced outside their op, whose result is complete; give it the group"
+
+
 RULES: tuple[Callable[[fx.Graph], Iterator[Violation]], ...] = (
     _arguments_are_valid,
     _readers_see_no_slots,
     _addresses_are_not_borrowed,
+    _routed_reductions_are_inside,
 )
 
 

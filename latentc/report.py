@@ -16,7 +16,7 @@ _RUNS_ON = {
     "interpret": "generated Triton kernels, in the interpreter",
     "reference": "the plain-PyTorch reference, not on Triton kernels",
 }
-_SHOWN = ("q", "latent", "latent_cache", "key_cache", "value_cache", "indices")
+_SHOWN = ("q", "latent", "latent_cache", "key_cache", "value_cache", "indices", "hidden", "gate_weight", "routed")
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,7 @@ class Rewrite:
 class Report:
     rewrites: list[Rewrite] = field(default_factory=list)
     declined: list[Declined] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
     @property
     def ops(self) -> Counter[str]:
@@ -56,6 +57,7 @@ class Report:
         for runs_on in dict.fromkeys(rewrite.runs_on for rewrite in self.rewrites):
             lines.append(f"  These ops run on {_RUNS_ON[runs_on]}.")
         lines += [f"  declined, {count} x {declined}" for declined, count in Counter(self.declined).items()]
+        lines += [f"  note: {note}" for note in dict.fromkeys(self.notes)]
         return "\n".join(lines)
 
 

@@ -1,6 +1,7 @@
 """From Dynamo's graph to pre-dispatch ATen, where SDPA, `linear` and in-place writes are still whole, and back."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,6 +18,48 @@ class _WithoutGradients(PropagateUnbackedSymInts):
         return None if target is internals.SET_GRAD_ENABLED else super().call_function(target, args, kwargs)
 
 
+@dataclass(frozen=True)
+class _Untraced:
+    """In place of a DTensor or a mesh: the node that gives it."""
+
+    node: fx.Node
+
+
+class _AroundDTensors(_WithoutGradients):
+    """Copies the calls on DTensors as they are. Traced, they would lose `to_local()` and bake in fake tensors."""
+
+    def run_node(self, node: fx.Node) -> Any:
+        example = node.meta.get("example_value")
+        distributed = any(map(internals.is_distributed, internals.tree_leaves(example)))
+        if node.op == "output" or not (
+            distributed or any(type(self.env[n]) is _Untraced for n in node.all_input_nodes)
+        ):
+            return super().run_node(node)
+        graph = internals.active_tracer().graph
+        if node.op == "placeholder":
+            super().run_node(node)
+            position = node.graph.find_nodes(op="placeholder").index(node)
+            return _Untraced(graph.find_nodes(op="placeholder")[position])
+        copy = graph.create_node(node.op, node.target, *fx.map_arg((node.args, node.kwargs), self._traced))
+        copy.meta["stack_trace"] = node.meta.get("stack_trace")
+        if distributed or example is None:
+            return _Untraced(copy)
+        internals.trace_as(example, copy)
+        return example
+
+    def output(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tracer = internals.active_tracer()
+        return fx.node.map_aggregate(args[0], lambda r: fx.Proxy(r.node, tracer) if type(r) is _Untraced else r)
+
+    def _traced(self, node: fx.Node) -> Any:
+        def convert(value: Any) -> Any:
+            if isinstance(value, (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)):
+                return internals.traced_node(value)
+            return value.node if type(value) is _Untraced else value
+
+        return fx.node.map_aggregate(self.env[node], convert)
+
+
 def example_inputs(module: fx.GraphModule) -> list[Any]:
     return [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
 
@@ -27,10 +70,11 @@ def needs_gradients(module: fx.GraphModule) -> bool:
 
 
 def retrace(module: fx.GraphModule) -> fx.GraphModule:
-    inputs = example_inputs(module)
-    fake_mode = next(value.fake_mode for value in inputs if isinstance(value, torch.Tensor))
+    inputs = [None if internals.is_distributed(value) else value for value in example_inputs(module)]
+    tensors: list[Any] = [value for value in inputs if isinstance(value, torch.Tensor)]
+    fake_mode = tensors[0].fake_mode
     with internals.outside_dynamo_tracing(), fake_mode, preserve_node_meta(), torch.no_grad():
-        traced = make_fx(lambda *args: _WithoutGradients(module).run(*args), pre_dispatch=True)(*inputs)
+        traced = make_fx(lambda *args: _AroundDTensors(module).run(*args), pre_dispatch=True)(*inputs)
     _tidy(traced, module.graph.find_nodes(op="placeholder"))
     return traced
 

@@ -7,17 +7,18 @@ import torch
 from torch import fx
 
 from .dumps import Dump
-from .ir import IndexerTopk, Op, op_class
+from .ir import IndexerTopk, Moe, Op, op_class
 from .ir.reader import Reader
 from .ir.verifier import nodes_of, verify
 from .lowering import LoweredOp, lower_graph
+from .notes import notes_on
 from .options import Options
 from .passes import PIPELINE, Declined, Pass, run_passes
 from .report import Report, Rewrite
 from .retrace import needs_gradients, put_back, retrace
 
 # Every pattern is anchored at a call with one of these in its name. Other graphs are not even traced again.
-_ANCHORS = re.compile(r"softmax|scaled_dot_product_attention|topk|grouped_mm|bmm|latentc", re.IGNORECASE)
+_ANCHORS = re.compile(r"softmax|scaled_dot_product_attention|topk|grouped_mm|bmm|repeat_interleave|latentc", re.I)
 _NEEDS_GRADIENTS = (
     "the call needs gradients, and latentc is for inference; run it under torch.no_grad() or torch.inference_mode()"
 )
@@ -26,7 +27,8 @@ _NEEDS_GRADIENTS = (
 def rewrite(module: fx.GraphModule, options: Options, passes: Sequence[Pass] = PIPELINE) -> Report:
     """Rewrites `module` in place. If no pattern is found, it stays exactly as it was."""
     dump = None if options.dump_dir is None else Dump(options.dump_dir)
-    report, lowered = Report(), []
+    report = Report(notes=notes_on(module.graph))
+    lowered: list[LoweredOp] = []
     anchor = next((node for node in module.graph.nodes if _is_anchor(node)), None)
     if anchor is not None and any(
         isinstance(n.meta.get("example_value"), torch.Tensor) for n in module.graph.find_nodes(op="placeholder")
@@ -57,11 +59,12 @@ def _rewrite(
     graph = traced.graph
     if dump is not None:
         dump.graph("traced", graph)
-    declined = run_passes(graph, passes, options.disable, dump and dump.graph).declined
+    declined = run_passes(graph, passes, options.disable, dump.graph if dump else None).declined
     if not any(map(_is_counted, nodes_of(graph, Op))):
         return declined, []
     if needs_gradients(module):
         kinds = {node: "indexer" if op_class(node) is IndexerTopk else "attention" for node in nodes_of(graph, Reader)}
+        kinds |= dict.fromkeys(nodes_of(graph, Moe), "experts")
         return declined + [Declined.at(node, kind, _NEEDS_GRADIENTS) for node, kind in kinds.items()], []
     lowered = lower_graph(graph, options.kernels)
     verify(graph)
