@@ -143,7 +143,6 @@ class ReduceIfNeeded(Op):
     """
 
     name = "reduce_if_needed"
-    counted_as = "moe"
     returns = "Tensor"
 
     routed: Tensor

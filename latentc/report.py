@@ -16,7 +16,7 @@ _RUNS_ON = {
     "interpret": "generated Triton kernels, in the interpreter",
     "reference": "the plain-PyTorch reference, not on Triton kernels",
 }
-_SHOWN = ("q", "latent", "latent_cache", "key_cache", "value_cache", "indices", "hidden", "gate_weight", "routed")
+_SHOWN = ("q", "latent", "latent_cache", "key_cache", "value_cache", "indices", "hidden", "gate_weight")
 
 
 @dataclass(frozen=True)

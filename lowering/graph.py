@@ -29,7 +29,6 @@ def lower_graph(graph: fx.Graph, kernels: str, checked: bool = False) -> list[Lo
     for node in nodes_of(graph, Op):
         op = bind(node)
         if type(op) not in LOWERINGS:
-            lowered += [LoweredOp(node, "reference", None, ())] if op.counted_as else []
             continue
         # A direct call that names its kernels keeps them.
         op = dataclasses.replace(op, kernels=kernels) if op.kernels == "auto" else op
