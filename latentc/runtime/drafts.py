@@ -22,6 +22,19 @@ def attention_group(builders: Mapping[str, Builder]) -> str:
     return able[0]
 
 
+def count_kept(tokens: Tensor, predicted: Tensor, batch: Batch, is_draft: Tensor | None = None) -> Tensor:
+    """Greedy verification: how many of each row's `tokens` come before the first draft that the model did not predict.
+
+    `predicted[i, j]` is the model's choice after `tokens[i, j]`. By default every token but a row's first is a draft.
+    """
+    if batch.is_ragged or not tokens.shape == predicted.shape == batch.positions.shape:
+        raise ValueError("tokens and predicted must have the shape of a padded batch's positions")
+    agreed = tokens[:, 1:] == predicted[:, :-1]
+    if is_draft is not None:
+        agreed = agreed | ~is_draft[:, 1:]
+    return (1 + ((~agreed).cumsum(1) == 0).sum(1)).minimum(batch.query_lens)
+
+
 def draft_batches(
     builders: Mapping[str, Builder], batch: Batch, kept: Tensor, count: int, max_length: int | None = None
 ) -> list[Batch]:

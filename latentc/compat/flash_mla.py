@@ -1,0 +1,205 @@
+"""FlashMLA's decoding and sparse prefill functions, on any supported GPU and on the CPU.
+
+Arguments, shapes and conventions are FlashMLA's: the log-sum-exp is natural, in fp32, leaves sinks out and is +inf
+for a query without keys, whose output is 0. An index that is listed twice counts twice. The keywords `kernels` and
+`checked` are those of latentc's ops.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..ir import MlaAttention, SparseAttention, formats
+from ..ir.attention import apply_sinks, merge_partials
+from ..ir.checks import FLOATS, INTEGERS, expect, expect_together, expect_within
+
+__all__ = ["FlashMLASchedMeta", "flash_mla_sparse_fwd", "flash_mla_with_kvcache", "get_mla_metadata"]
+
+# The log-sum-exp of scores this many times larger, scaled back, exceeds their maximum by at most ln(k) / 2^18.
+_SHARPNESS = 2.0**18
+
+
+@dataclass
+class FlashMLASchedMeta:
+    """Holds nothing: the kernels divide their work on the device, so one of these serves any shapes and lengths."""
+
+
+def get_mla_metadata(*args: Any, **kwargs: Any) -> tuple[FlashMLASchedMeta, None]:
+    """Takes and ignores the arguments of FlashMLA's older interface, as FlashMLA does."""
+    return FlashMLASchedMeta(), None
+
+
+def flash_mla_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    block_table: Tensor | None,
+    cache_seqlens: Tensor | None,
+    head_dim_v: int,
+    tile_scheduler_metadata: FlashMLASchedMeta,
+    num_splits: None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    is_fp8_kvcache: bool = False,
+    indices: Tensor | None = None,
+    attn_sink: Tensor | None = None,
+    extra_k_cache: Tensor | None = None,
+    extra_indices_in_kvcache: Tensor | None = None,
+    topk_length: Tensor | None = None,
+    extra_topk_length: Tensor | None = None,
+    *,
+    kernels: str = "auto",
+    checked: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Returns the output `[batch, queries, heads, head_dim_v]` and the log-sum-exp `[batch, heads, queries]`.
+
+    `q` is `[batch, queries, heads, width]` and `k_cache` `[blocks, block size, 1, width or bytes]`.
+    With `indices` `[batch, queries, k]`, which are slots, `block_table` and `cache_seqlens` are not read.
+    """
+    if not isinstance(tile_scheduler_metadata, FlashMLASchedMeta):
+        raise ValueError("tile_scheduler_metadata must come from this module's get_mla_metadata")
+    _refuse("; it must be None", num_splits=num_splits is not None)
+    expect("q", q, ("batch", "queries", "heads", "width"), FLOATS)
+    extra = {
+        "extra_k_cache": extra_k_cache,
+        "extra_indices_in_kvcache": extra_indices_in_kvcache,
+        "extra_topk_length": extra_topk_length,
+    }
+    given = {"k_cache": k_cache, "indices": indices, "attn_sink": attn_sink, "topk_length": topk_length}
+    _expect_device(q, **given, **extra)
+    scale = q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale
+    shared = _queries(q, "head_dim_v", head_dim_v, attn_sink) | {"scale": scale, "kernels": kernels, "checked": checked}
+    caches = _caches("k_cache", k_cache, q, head_dim_v, is_fp8_kvcache)
+
+    if indices is None:
+        sparse_only = {name: tensor is not None for name, tensor in (extra | {"topk_length": topk_length}).items()}
+        _refuse(" without indices", is_fp8_kvcache=is_fp8_kvcache, **sparse_only)
+        key_end = _key_end(q, k_cache, block_table, cache_seqlens, causal, checked)
+        out, lse = MlaAttention.overload(**shared, **caches, block_table=block_table, key_end=key_end, sinks=attn_sink)
+        return out, _with_empty_rows_at_infinity(lse).transpose(1, 2).contiguous()
+
+    _refuse(" with indices", causal=causal)
+    expect_together(extra_k_cache=extra_k_cache, extra_indices_in_kvcache=extra_indices_in_kvcache)
+    slots = _listed("indices", indices, "topk_length", topk_length, q)
+    if extra_k_cache is None or extra_indices_in_kvcache is None:
+        _refuse(" without extra_k_cache", extra_topk_length=extra_topk_length is not None)
+        out, lse = _attend_to_slots(shared | caches, slots, attn_sink)
+    else:
+        more = _listed("extra_indices_in_kvcache", extra_indices_in_kvcache, "extra_topk_length", extra_topk_length, q)
+        extra_caches = _caches("extra_k_cache", extra_k_cache, q, head_dim_v, is_fp8_kvcache)
+        out, lse = merge_partials(
+            *_attend_to_slots(shared | caches, slots), *_attend_to_slots(shared | extra_caches, more)
+        )
+        out = (out if attn_sink is None else apply_sinks(out, lse, attn_sink)).to(q.dtype)
+    return out, _with_empty_rows_at_infinity(lse).transpose(1, 2).contiguous()
+
+
+def flash_mla_sparse_fwd(
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    sm_scale: float,
+    d_v: int = 512,
+    attn_sink: Tensor | None = None,
+    topk_length: Tensor | None = None,
+    indexer_topk: int = 0,
+    *,
+    kernels: str = "auto",
+    checked: bool = False,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the output `[queries, heads, d_v]`, and the largest logit and the log-sum-exp `[queries, heads]`.
+
+    `q` is `[queries, heads, width]`, `kv` `[keys, 1, width]` and `indices` `[queries, 1, k]`. An index that is
+    negative or beyond `kv` selects nothing. The largest logit costs a second pass over the selected rows.
+    """
+    _refuse("; it must be 0", indexer_topk=indexer_topk != 0)
+    expect("q", q, ("queries", "heads", "width"), FLOATS)
+    expect("kv", kv, ("keys", 1, q.shape[-1]), FLOATS)
+    _expect_device(q, kv=kv, indices=indices, attn_sink=attn_sink, topk_length=topk_length)
+    q = q[:, None]
+    arguments = _queries(q, "d_v", d_v, attn_sink) | _caches("kv", kv[None], q, d_v, False)
+    arguments |= {"kernels": kernels, "checked": checked}
+    slots = _listed("indices", indices, "topk_length", topk_length, q)
+    out, lse = _attend_to_slots(arguments | {"scale": sm_scale}, slots, attn_sink)
+    _, sharpened = _attend_to_slots(arguments | {"scale": sm_scale * _SHARPNESS}, slots)
+    return out[:, 0], (sharpened[:, 0] / _SHARPNESS).float(), _with_empty_rows_at_infinity(lse[:, 0])
+
+
+def _refuse(circumstance: str, **is_given: bool) -> None:
+    for name, given in is_given.items():
+        if given:
+            raise ValueError(f"{name} is not supported{circumstance}")
+
+
+def _expect_device(q: Tensor, **tensors: Tensor | None) -> None:
+    for name, tensor in tensors.items():
+        if tensor is not None and tensor.device != q.device:
+            raise ValueError(f"{name} is on {tensor.device}, but q is on {q.device}")
+
+
+def _queries(q: Tensor, name: str, value_width: int, attn_sink: Tensor | None) -> dict[str, Any]:
+    if not 0 < value_width <= q.shape[-1]:
+        raise ValueError(f"{name} is {value_width}, but the values are the first of a key's {q.shape[-1]} numbers")
+    expect("attn_sink", attn_sink, q.shape[2:3], FLOATS)
+    return {"q": q[..., :value_width], "q_rope": q[..., value_width:] if value_width < q.shape[-1] else None}
+
+
+def _caches(name: str, cache: Tensor, q: Tensor, value_width: int, fp8: bool) -> dict[str, Any]:
+    rope_width, boundary = q.shape[-1] - value_width, value_width
+    if fp8:
+        boundary = formats.latent_bytes(formats.FP8_ROW, value_width)
+        expect(name, cache, ("blocks", "block size", 1, boundary + 2 * rope_width), (formats.FP8, torch.int8, torch.uint8))
+        cache = cache.view(torch.uint8)
+    else:
+        expect(name, cache, ("blocks", "block size", 1, q.shape[-1]), FLOATS)
+    return {
+        "latent_cache": cache[:, :, 0, :boundary],
+        "rope_cache": cache[:, :, 0, boundary:] if rope_width else None,
+        "cache_format": formats.FP8_ROW if fp8 else formats.PLAIN,
+    }
+
+
+def _key_end(
+    q: Tensor, k_cache: Tensor, block_table: Tensor | None, lengths: Tensor | None, causal: bool, checked: bool
+) -> Tensor:
+    if block_table is None or lengths is None:
+        raise ValueError("block_table and cache_seqlens are needed without indices")
+    expect("block_table", block_table, (q.shape[0], "blocks"), INTEGERS)
+    expect("cache_seqlens", lengths, q.shape[:1], INTEGERS)
+    _expect_device(q, block_table=block_table, cache_seqlens=lengths)
+    if (checked or q.device.type == "cpu") and not torch.compiler.is_compiling():
+        expect_within("cache_seqlens", lengths, 0, block_table.shape[1] * k_cache.shape[1])
+    if not causal or q.shape[1] == 1:
+        return lengths[:, None]
+    return lengths[:, None] + torch.arange(1 - q.shape[1], 1, dtype=lengths.dtype, device=q.device)
+
+
+def _listed(name: str, indices: Tensor, length_name: str, lengths: Tensor | None, q: Tensor) -> Tensor:
+    """`indices` with -1 after each row's length."""
+    expect(name, indices, (*q.shape[:2], "k"), INTEGERS)
+    expect(length_name, lengths, q.shape[:1], INTEGERS)
+    if lengths is None:
+        return indices
+    return indices.where(torch.arange(indices.shape[-1], device=q.device) < lengths[:, None, None], -1)
+
+
+def _attend_to_slots(arguments: dict[str, Any], slots: Tensor, sinks: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """All queries become one sequence, whose keys are all the slots of the cache in order."""
+    rows, cache = slots.shape[:2], arguments["latent_cache"]
+
+    def joined(*names: str) -> dict[str, Tensor]:
+        return {name: arguments[name].flatten(0, 1)[None] for name in names if arguments[name] is not None}
+
+    if cache.shape[0] == 1 or cache.stride(0) == cache.shape[1] * cache.stride(1):
+        arguments = arguments | joined("latent_cache", "rope_cache")
+    else:
+        arguments = arguments | {"block_table": torch.arange(cache.shape[0], device=cache.device)[None]}
+    arguments |= joined("q", "q_rope")
+    # `distinct` spares the search for repeats, and so leaves them counted as FlashMLA counts them.
+    out, lse = SparseAttention.overload(**arguments, indices=slots.flatten(0, 1)[None], sinks=sinks, distinct=True)
+    return out[0].unflatten(0, rows), lse[0].unflatten(0, rows)
+
+
+def _with_empty_rows_at_infinity(lse: Tensor) -> Tensor:
+    return lse.float().masked_fill(lse == -torch.inf, torch.inf)

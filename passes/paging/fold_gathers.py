@@ -1,0 +1,174 @@
+"""Hands an op the pool and a block table in place of a cache that was gathered from them.
+
+A gather of whole pages keeps its page size. A gather of single slots, which is how a view that shifts each sequence
+is made, has pages of one row. Either is exact whatever the mask hides.
+"""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from ...ir import IndexerTopk, bind, formats, op_class
+from ...ir.encoding import DecodePages
+from ...ir.op import named_arguments
+from ...ir.reader import Reader
+from ...ir.verifier import nodes_of
+from ..analysis.access import Access, Axis, Index, size_of
+from ..analysis.materialise import Materialiser
+from ..analysis.tracer import Tracer
+from ..graph import Decline, Writes, aliases, aten, shape, storages, value
+from ..manager import Context
+from .gathers import Gather, parse_gather, row_numbers
+from .separate_addresses import indexers_own
+
+_CACHES = ("latent_cache", "key_cache", "rope_cache", "value_cache")
+
+
+@dataclass
+class _Field:
+    gather: Gather
+    row: list[tuple[Axis, ...]]
+    cache_format: str = formats.PLAIN
+
+
+def fold_gathers(graph: fx.Graph, context: Context) -> None:
+    writes = Writes(graph)
+    for node in nodes_of(graph, Reader):
+        op = bind(node)
+        if op.block_table is None and op.cache_format == formats.PLAIN and 0 not in _cache_shape(node):
+            with context.attempt("cache gather", node):
+                _fold(node, writes)
+
+
+def _caches(node: fx.Node) -> dict[str, fx.Node]:
+    given = named_arguments(node)
+    return {name: given[name] for name in _CACHES if given.get(name) is not None}
+
+
+def _cache_shape(node: fx.Node) -> tuple[sympy.Expr, ...]:
+    return shape(next(iter(_caches(node).values())))
+
+
+def _fold(node: fx.Node, writes: Writes) -> None:
+    first = next(iter(_caches(node).values()))
+    tracer = Tracer(node, writes, rounding=value(first).dtype)
+    keys = _gathered_length(tracer, first)
+    tracer = Tracer(node, writes, rounding=value(first).dtype)
+    changes = tracer.match(lambda: _paged_arguments(tracer, node, keys, writes))
+    if changes:
+        node.args, node.kwargs = (), named_arguments(node) | changes
+
+
+def _gathered_length(tracer: Tracer, cache: fx.Node) -> sympy.Expr:
+    """The number of keys before any slice that cuts the last page short."""
+
+    def attempt() -> sympy.Expr:
+        access, dims = tracer.whole(cache, refinable=True)
+        source = tracer.look(access)
+        if len(dims[1]) == 1 and Index.over(dims[1]) in source.index and parse_gather(tracer, source) is None:
+            return shape(source.node)[source.index.index(Index.over(dims[1]))]
+        return shape(cache)[1]
+
+    return tracer.match(attempt)
+
+
+def _paged_arguments(tracer: Tracer, node: fx.Node, keys: sympy.Expr, writes: Writes) -> dict[str, Any]:
+    caches, (sequences, wanted_keys, *_) = _caches(node), _cache_shape(node)
+    batch, key = tracer.axes("sequence", sequences, refinable=True), tracer.axes("key", keys, refinable=True)
+    fields: dict[str, _Field] = {}
+    for name, cache in caches.items():
+        row = [tracer.axes(f"{name}.{dim}", size) for dim, size in enumerate(shape(cache)[2:])]
+        access = Access(cache, tuple(map(Index.over, (batch, key, *row))))
+        stored_as = next((field.cache_format for field in fields.values()), None)
+        field = _find_field(tracer, access, key, row, stored_as)
+        # Rows that are picked from a temporary are no paged cache.
+        if not fields and (field is None or aliases(field.gather.pool.node)[0].op == "call_function"):
+            return {}
+        if field is None:
+            raise Decline(f"its {name} is not gathered and stored as its latent is")
+        stored = field.gather.pool.dtype
+        if field.cache_format == formats.PLAIN and torch.promote_types(stored, access.dtype) != access.dtype:
+            raise Decline("its rows are rounded after they are gathered")
+        fields[name] = field
+
+    main = next(iter(fields.values()))
+    addressed = {axis for address in main.gather.addresses.values() for axis in address.axes}
+    split = max((place + 1 for place, axis in enumerate(key) if axis in addressed), default=0)
+    pages, within = key[:split], key[split:]
+    if not addressed <= {*batch, *pages}:
+        raise Decline("its index differs within a row")
+    if any(_addressing(field.gather) != _addressing(main.gather) for field in fields.values()):
+        raise Decline("its parts are gathered with different indices")
+    if any(field.gather.pool.varies_along((*batch, *pages)) for field in fields.values()):
+        raise Decline("its sequences do not take their rows from one pool")
+
+    placing, reading = Materialiser(Tracer(node, writes, in_place=True)), Materialiser(Tracer(node, writes))
+    changes: dict[str, Any] = {name: _pool(placing, field, within) for name, field in fields.items()}
+    table = row_numbers(reading, main.gather, (batch, pages))
+    changes["block_table"] = indexers_own(reading, table) if op_class(node) is IndexerTopk else table
+    changes["cache_format"] = main.cache_format
+    if keys != wanted_keys:
+        end = named_arguments(node).get("key_end")
+        end = end or reading.full([1, 1], wanted_keys, dtype=torch.int32, device=value(table).device)
+        changes["key_end"] = reading.clamp_max(end, wanted_keys)
+    try:
+        dataclasses.replace(bind(node), **fx.map_arg(changes, value)).validate()
+    except ValueError as error:
+        raise Decline(f"its pool is not laid out as the op needs ({error})") from None
+    return changes
+
+
+def _find_field(
+    tracer: Tracer, access: Access, key: tuple[Axis, ...], row: list[tuple[Axis, ...]], stored_as: str | None
+) -> _Field | None:
+    """`stored_as` is the format of the op's first cache, or None if this is that one."""
+    access, cache_format = tracer.look(access), stored_as or formats.PLAIN
+    if stored_as is None and op_class(access.node) is DecodePages and tracer.is_stable(access.node):
+        given = named_arguments(access.node)
+        cache_format = given["cache_format"]
+        # An fp8_page page can only be read as a whole.
+        whole_pages = (Index.over(key[n:]) for n in range(len(key) + 1) if size_of(key[n:]) == shape(access.node)[1])
+        in_bytes = _as_bytes(tracer, access, given["pages"], row)
+        if in_bytes is None or (cache_format == formats.FP8_PAGE and access.index[1] not in whole_pages):
+            return None
+        access, row = tracer.look(in_bytes[0]), in_bytes[1]
+    gather = parse_gather(tracer, access)
+    if gather is not None and stored_as not in (None, formats.PLAIN):
+        # The op takes the rope part as bytes.
+        view = gather.pool.node
+        if view.target is not aten.view.dtype or gather.pool.dtype != torch.bfloat16:
+            return None
+        if (in_bytes := _as_bytes(tracer, gather.pool, view.all_input_nodes[0], row)) is None:
+            return None
+        gather.pool, row = in_bytes
+    return None if gather is None else _Field(gather, row, cache_format)
+
+
+def _as_bytes(
+    tracer: Tracer, access: Access, source: fx.Node, row: list[tuple[Axis, ...]]
+) -> tuple[Access, list[tuple[Axis, ...]]] | None:
+    """Where `access` takes whole rows, the same rows of `source`, which holds their bytes."""
+    if len(row) != 1 or access.index[-1] != Index.over(row[0]) or size_of(row[0]) != shape(access.node)[-1]:
+        return None
+    width = tracer.axes(f"{source.name}.bytes", shape(source)[-1])
+    return Access(source, access.index).at(-1, Index.over(width)), [width]
+
+
+def _addressing(gather: Gather) -> tuple[Any, ...]:
+    return gather.wrap, [(shape(gather.pool.node)[dim], address) for dim, address in gather.addresses.items()]
+
+
+def _pool(build: Materialiser, field: _Field, within: tuple[Axis, ...]) -> fx.Node:
+    pool = field.gather.pool
+    pages: list[Axis] = []
+    for dim in field.gather.addresses:
+        span = build.tracer.axes(f"pool.{dim}", shape(pool.node)[dim])
+        pool, pages = pool.at(dim, Index.over(span)), [*pages, *span]
+    view = build.tensor(pool, pages, within, *field.row)
+    if storages(view) != storages(pool.node):
+        raise Decline("its pool cannot be viewed as pages of rows")
+    return view

@@ -1,0 +1,70 @@
+"""Reads the ways to pick rows from a tensor as one thing: the tensor, and the index of each along some dimensions."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+
+from ...ir.checks import INTEGERS
+from ..analysis.access import Access, Index
+from ..analysis.materialise import Group, Materialiser
+from ..analysis.tracer import Tracer
+from ..graph import arguments, shape, value
+
+
+@dataclass
+class Gather:
+    """`pool[addresses]`. Each address replaces the index of one dimension of `pool`, which is 0 here."""
+
+    pool: Access
+    addresses: dict[int, Access]
+    wrap: bool = False  # negative addresses count from the end
+
+
+def parse_gather(tracer: Tracer, access: Access) -> Gather | None:
+    name, index = tracer.computed_by(access), access.index
+    if name not in ("index", "index_select", "embedding", "gather", "take_along_dim"):
+        return None
+    given = arguments(access.node)
+    source = given["weight" if name == "embedding" else "self"]
+    rank = value(source).ndim
+    if name == "index":
+        indexed = {dim: tensor for dim, tensor in enumerate(given["indices"]) if tensor is not None}
+        picked = max(value(tensor).ndim for tensor in indexed.values())
+        # Indexed dimensions that are adjacent stay in place; others move to the front.
+        at = min(indexed) if max(indexed) - min(indexed) + 1 == len(indexed) else 0
+        if any(value(tensor).dtype not in INTEGERS for tensor in indexed.values()):
+            return None
+        free = iter((*index[:at], *index[at + picked :]))
+        pool = Access(source, tuple(Index() if dim in indexed else next(free) for dim in range(rank)))
+        addresses = {dim: tracer.operand(index[at : at + picked], tensor) for dim, tensor in indexed.items()}
+    elif name == "embedding":
+        pool, addresses = Access(source, (Index(), index[-1])), {0: Access(given["indices"], index[:-1])}
+    elif given["dim"] is None or not rank:
+        return None
+    else:
+        dim, tensor = given["dim"] % rank, given["indices" if name == "take_along_dim" else "index"]
+        pool = tracer.operand(index, source).at(dim, Index())
+        addresses = {dim: tracer.operand([index[dim]] if name == "index_select" else index, tensor)}
+    if any(value(address.node).device != value(source).device for address in addresses.values()):
+        return None
+    wrap = name in ("index", "take_along_dim")
+    return Gather(pool, {dim: tracer.look(address) for dim, address in addresses.items()}, wrap)
+
+
+def row_numbers(build: Materialiser, gather: Gather, groups: Sequence[Group]) -> fx.Node:
+    """The addresses as one number, which counts through the indexed dimensions as if they were flattened."""
+    total, rows = None, 1
+    for dim, address in gather.addresses.items():
+        size = shape(gather.pool.node)[dim]
+        numbers, rows = build.tensor(address, *groups), rows * size
+        if gather.wrap:
+            numbers = build.where(build.lt(numbers, 0), build.add(numbers, size), numbers)
+        if total is not None:
+            # An offset outside its page must not become a row of another page.
+            inside = build.logical_and(build.ge(numbers, 0), build.lt(numbers, size))
+            numbers = build.where(inside, build.add(build.mul(build.cast(total, torch.int64), size), numbers), rows)
+        total = numbers
+    assert total is not None
+    return total
