@@ -149,7 +149,9 @@ def _caches(name: str, cache: Tensor, q: Tensor, value_width: int, fp8: bool) ->
     rope_width, boundary = q.shape[-1] - value_width, value_width
     if fp8:
         boundary = formats.latent_bytes(formats.FP8_ROW, value_width)
-        expect(name, cache, ("blocks", "block size", 1, boundary + 2 * rope_width), (formats.FP8, torch.int8, torch.uint8))
+        expect(
+            name, cache, ("blocks", "block size", 1, boundary + 2 * rope_width), (formats.FP8, torch.int8, torch.uint8)
+        )
         cache = cache.view(torch.uint8)
     else:
         expect(name, cache, ("blocks", "block size", 1, q.shape[-1]), FLOATS)

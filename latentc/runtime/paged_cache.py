@@ -12,6 +12,7 @@ import transformers
 from torch import Tensor
 
 from ..ir import formats
+from ..ir.torch_internals import mark_static_address
 from . import host_call
 from .allocator import BlockAllocator
 from .batch import Batch
@@ -99,7 +100,7 @@ class PagedCache(GroupedCache):
     def _register(self) -> None:
         self._handle = host_call.handle_for(self)
         for tensor in (self._length, self._padding, *self.buffers()):
-            torch._dynamo.mark_static_address(tensor)
+            mark_static_address(tensor)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)

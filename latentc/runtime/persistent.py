@@ -9,7 +9,7 @@ from .builders import Builder, StepMetadata, build_metadata
 
 
 class PersistentMetadata:
-    """Keeps one set of buffers for each padded size and each draft step. None is ever freed: a graph may point to it."""
+    """One set of buffers for each padded size and each draft step. None is ever freed: a graph may point to it."""
 
     def __init__(self, builders: Mapping[str, Builder]) -> None:
         self.builders = dict(builders)

@@ -78,7 +78,9 @@ class Replay:
         self._check(inputs, rows, tokens)
         shape = next((shape for shape in self._captured if rows <= shape[0] and tokens <= shape[1]), (rows, tokens))
         captured = self._captured.get(shape)
-        description = self.cache.reserve(counts, self.lookahead, shape, None if captured is None else captured.description)
+        description = self.cache.reserve(
+            counts, self.lookahead, shape, None if captured is None else captured.description
+        )
         try:
             with torch.no_grad():
                 if captured is None:

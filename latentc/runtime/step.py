@@ -92,9 +92,10 @@ class Step(GroupedCache):
 
     def selection_for(self, draft: "Step", indices: Tensor, kept: Tensor) -> Tensor:
         """Of this step's top-k `indices`, those of each request's last kept token, as `draft` numbers its keys."""
-        indices = last_kept(indices, self.batch, kept, padding=-1)
         if self.shift is None or draft.shift is None:
-            return indices
+            # Such a model takes no -1, and its mask hides a padded row's keys.
+            return last_kept(indices, self.batch, kept)
+        indices = last_kept(indices, self.batch, kept, padding=-1)
         return (indices + (draft.shift - self.shift)[:, None, None]).where(indices >= 0, -1)
 
     def get_seq_length(self, layer_idx: int = 0) -> int:

@@ -10,7 +10,7 @@ from ...ir.checks import INTEGERS
 from ..analysis.access import Access, Index
 from ..analysis.materialise import Group, Materialiser
 from ..analysis.tracer import Tracer
-from ..graph import arguments, shape, value
+from ..graph import arguments, number, shape, value
 
 
 @dataclass
@@ -49,6 +49,9 @@ def parse_gather(tracer: Tracer, access: Access) -> Gather | None:
         addresses = {dim: tracer.operand([index[dim]] if name == "index_select" else index, tensor)}
     if any(value(address.node).device != value(source).device for address in addresses.values()):
         return None
+    # A pool that was expanded to every sequence is still one pool.
+    steps = map(number, value(source).stride())
+    pool = Access(source, tuple(Index() if step == 0 else i for i, step in zip(pool.index, steps, strict=True)))
     wrap = name in ("index", "take_along_dim")
     return Gather(pool, {dim: tracer.look(address) for dim, address in addresses.items()}, wrap)
 

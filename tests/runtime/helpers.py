@@ -6,12 +6,14 @@ import pytest
 import torch
 import transformers
 
+from latentc.options import Options
+from latentc.report import publish
+from latentc.rewrite import rewrite
 from tests import families
 
 EXPANDED = transformers.__version__.startswith("5.17.")
 needs_latent = pytest.mark.skipif(EXPANDED, reason="transformers 5.17 caches sparse models' expanded keys")
 quiet = pytest.mark.filterwarnings("ignore:transformers .* hands this model's cache expanded keys")
-NO_EXPERTS = {"first_k_dense_replace": 9}
 
 
 @functools.cache
@@ -54,3 +56,12 @@ def snapshot(cache):
 def assert_same_bytes(buffers, others):
     for buffer, other in zip(buffers, others, strict=True):
         assert torch.equal(buffer.view(torch.uint8), other.view(torch.uint8))
+
+
+def without_inductor(module, inputs):
+    """A backend that runs the passes, and then the graph as it is."""
+    publish(rewrite(module, Options.parse()))
+    return module.forward
+
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

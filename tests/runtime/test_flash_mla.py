@@ -1,0 +1,133 @@
+"""The FlashMLA interface, against its documented behaviour computed in float64."""
+
+import inspect
+
+import pytest
+import torch
+
+from latentc.compat import flash_mla
+from tests import cases
+
+WIDTH, VALUES, HEADS = 576, 512, 4
+
+
+def attend(q, keys, visible, scale, sinks=None):
+    """`q` `[..., heads, width]` over its own `keys` `[..., keys, width]`. Returns the output, maximum and LSE."""
+    keys = keys.double().masked_fill(~visible[..., None], 0)
+    logits = (scale * q.double() @ keys.mT).masked_fill(~visible[..., None, :], -torch.inf)
+    lse = logits.logsumexp(-1)
+    total = lse if sinks is None else lse.logaddexp(sinks.double())
+    out = (logits - total[..., None]).exp().nan_to_num(0.0) @ keys[..., :VALUES]
+    return out, logits.amax(-1), lse.masked_fill(lse == -torch.inf, torch.inf)
+
+
+def call(runner, function, *args, **kwargs):
+    def placed(argument):
+        return runner._place(argument, {}) if isinstance(argument, torch.Tensor) else argument
+
+    results = function(*map(placed, args), **{name: placed(a) for name, a in kwargs.items()}, kernels=runner.kernels)
+    return [result.cpu() for result in results]
+
+
+def decode(runner, q, cache, table=None, lengths=None, **settings):
+    metadata, splits = flash_mla.get_mla_metadata(lengths, HEADS, 1)
+    return call(
+        runner, flash_mla.flash_mla_with_kvcache, q, cache, table, lengths, VALUES, metadata, splits, **settings
+    )
+
+
+def assert_results(out, lse, right_out, right_lse):
+    assert (out.dtype, lse.dtype) == (torch.bfloat16, torch.float32)
+    cases.assert_near(out, right_out, torch.bfloat16)
+    assert not out[right_lse == torch.inf].any()
+    torch.testing.assert_close(lse.double(), right_lse, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_dense_decoding(runner, causal):
+    lengths, table = torch.tensor([70, 0, 1], dtype=torch.int32), cases.block_table(3, 128, 64)
+    q, keys = torch.randn(3, 2, HEADS, WIDTH).bfloat16(), torch.randn(3, 128, WIDTH).bfloat16()
+    cache = cases.poisoned_cache(keys, lengths.tolist(), 128, table, 64)[:, :, None]
+    out, lse = decode(runner, q, cache, table, lengths, causal=causal)
+    ends = lengths[:, None] - torch.tensor([causal, 0]).int()
+    right, _, right_lse = attend(q, keys[:, None], torch.arange(128) < ends[..., None], WIDTH**-0.5)
+    assert lse.shape == (3, HEADS, 2)
+    assert_results(out, lse.mT, right, right_lse)
+
+
+def fp8_scope(blocks, spare_rows):
+    """A cache whose blocks may lie apart, its decoded rows, and indices with repeats and gaps."""
+    rope = torch.randn(blocks, 64 + spare_rows, 64).bfloat16()
+    packed, latent = cases.pack_fp8_rows(torch.randn(blocks, 64 + spare_rows, VALUES), rope)
+    indices = torch.randint(-1, blocks * 64, (2, 2, 32), dtype=torch.int32)
+    indices[..., 1], indices[..., 5], indices[1, 1] = indices[..., 0], -1, -1
+    rows = torch.cat([latent, rope.double()], -1)[:, :64].flatten(0, 1)
+    return packed[:, :64, None].view(torch.float8_e4m3fn), rows[indices.long()], indices
+
+
+@pytest.mark.parametrize("extra", [False, True])
+def test_sparse_decoding(runner, extra):
+    q, sinks = torch.randn(2, 2, HEADS, WIDTH).bfloat16(), torch.tensor([0.5, 3.0, -torch.inf, torch.inf])
+    (cache, keys, indices), lengths = fp8_scope(2, 0), torch.tensor([20, 32], dtype=torch.int32)
+    visible = (indices >= 0) & (torch.arange(32) < lengths[:, None, None])
+    settings = dict(indices=indices, topk_length=lengths, attn_sink=sinks, is_fp8_kvcache=True, softmax_scale=0.05)
+    if extra:
+        more_cache, more_keys, more = fp8_scope(2, 1)
+        settings |= dict(extra_k_cache=more_cache, extra_indices_in_kvcache=more, extra_topk_length=lengths.flip(0))
+        keys = torch.cat([keys, more_keys], 2)
+        visible = torch.cat([visible, (more >= 0) & (torch.arange(32) < lengths.flip(0)[:, None, None])], 2)
+    out, lse = decode(runner, q, cache, **settings)
+    right, _, right_lse = attend(q, keys, visible, 0.05, sinks)
+    assert cache.shape[-1] == 656
+    assert_results(out, lse.mT, right, right_lse)
+
+
+def test_sparse_prefill(runner):
+    q, kv, sinks = torch.randn(4, HEADS, WIDTH).bfloat16(), torch.randn(50, 1, WIDTH).bfloat16(), torch.randn(HEADS)
+    indices, lengths = torch.randint(-3, 60, (4, 1, 32), dtype=torch.int32), torch.tensor([32, 0, 7, 20]).int()
+    out, largest, lse = call(runner, flash_mla.flash_mla_sparse_fwd, q, kv, indices, 0.3, VALUES, sinks, lengths)
+    listed = indices[:, 0].long()
+    visible = (listed >= 0) & (listed < 50) & (torch.arange(32) < lengths[:, None])
+    right, right_largest, right_lse = attend(q, kv[listed.clamp(0, 49), 0], visible, 0.3, sinks)
+    assert_results(out, lse, right, right_lse)
+    torch.testing.assert_close(largest, right_largest.float(), atol=1e-4, rtol=0)
+
+
+def test_positional_arguments_are_in_flash_mlas_order():
+    def positional(function):
+        return " ".join(n for n, p in inspect.signature(function).parameters.items() if p.kind != p.KEYWORD_ONLY)
+
+    assert positional(flash_mla.flash_mla_with_kvcache) == (
+        "q k_cache block_table cache_seqlens head_dim_v tile_scheduler_metadata num_splits softmax_scale causal "
+        "is_fp8_kvcache indices attn_sink extra_k_cache extra_indices_in_kvcache topk_length extra_topk_length"
+    )
+    assert positional(flash_mla.flash_mla_sparse_fwd) == "q kv indices sm_scale d_v attn_sink topk_length indexer_topk"
+
+
+def test_what_is_not_supported_is_refused_by_name():
+    one, indices = torch.ones(1, dtype=torch.int32), torch.zeros(1, 1, 4, dtype=torch.int32)
+    good = dict(
+        q=torch.zeros(1, 1, HEADS, WIDTH), k_cache=torch.zeros(2, 64, 1, WIDTH), block_table=one[None],
+        cache_seqlens=one, head_dim_v=VALUES, tile_scheduler_metadata=flash_mla.get_mla_metadata()[0],
+    )  # fmt: skip
+    for name, wrong, others in [
+        ("num_splits", one, {}),
+        ("tile_scheduler_metadata", one, {}),
+        ("k_cache", torch.zeros(2, 64, 2, WIDTH), {}),
+        ("k_cache", torch.zeros(2, 64, 1, 584, dtype=torch.uint8), {"indices": indices, "is_fp8_kvcache": True}),
+        ("is_fp8_kvcache", True, {"k_cache": torch.zeros(2, 64, 1, 656, dtype=torch.uint8)}),
+        ("head_dim_v", 640, {}),
+        ("causal", True, {"indices": indices}),
+        ("topk_length", one, {}),
+        ("extra_topk_length", one, {"indices": indices}),
+        ("extra_k_cache", good["k_cache"], {"indices": indices}),
+        ("cache_seqlens", None, {}),
+        ("cache_seqlens", one * 65, {}),
+        ("cache_seqlens", one.float(), {}),
+        ("block_table", 2 * one[None], {}),
+        ("indices", indices.to("meta"), {}),
+    ]:
+        with pytest.raises(ValueError, match=name):
+            flash_mla.flash_mla_with_kvcache(**good | others | {name: wrong})
+    with pytest.raises(ValueError, match="indexer_topk"):
+        flash_mla.flash_mla_sparse_fwd(good["q"][0], good["k_cache"][0], indices, 1.0, indexer_topk=512)

@@ -1,0 +1,232 @@
+"""A cache's own gather and scatter become a block table and `kv_update`, however they are spelled."""
+
+import pytest
+import torch
+
+import latentc
+from latentc.ir import IndexerTopk, KvUpdate, MlaAttention, formats
+from latentc.ir.encoding import DecodePages, EncodeRows
+from latentc.testing import Rewritten, check_rewrite
+from tests import families
+from tests.runtime.helpers import (
+    assert_logits,
+    model_of,
+    needs_latent,
+    padded,
+    quiet,
+    run_step,
+    solo_logits,
+    tokens,
+)  # fmt: skip
+
+PAGES, PAGE = 12, 8
+
+
+def attend(q, rows, lengths):
+    """Absorbed attention over `rows` `[batch, keys, 32 + 16]`."""
+    hidden = torch.arange(rows.shape[1]) >= lengths[:, None, None, None]
+    scores = torch.einsum("bqhd,bkd->bqhk", q, rows).masked_fill(hidden, -torch.inf)
+    return torch.einsum("bqhk,bkd->bqhd", (scores * 0.2).softmax(-1), rows[..., :32])
+
+
+def operands():
+    table = torch.tensor([[7, 2, 9], [4, 11, 0]])
+    return torch.randn(2, 1, 4, 48), torch.randn(PAGES, PAGE, 48), table, torch.tensor([23, 10])
+
+
+def slots_in(table):
+    return (table[:, :, None] * PAGE + torch.arange(PAGE)).flatten(1)
+
+
+GATHERS = {
+    "pages": (PAGE, lambda pool, table: pool[table].flatten(1, 2)),
+    "pages counted from the end": (PAGE, lambda pool, table: pool[table - PAGES].flatten(1, 2)),
+    "index_select": (PAGE, lambda pool, table: pool.index_select(0, table.view(-1)).view(2, -1, 48)),
+    "cut within a page": (PAGE, lambda pool, table: pool[table].flatten(1, 2)[:, :21]),
+    "cut at a page": (PAGE, lambda pool, table: pool[table].flatten(1, 2)[:, :16]),
+    "one page a sequence": (PAGE, lambda pool, table: pool[table[:, 0]]),
+    "slots": (1, lambda pool, table: pool.view(-1, 48)[slots_in(table)]),
+    "shifted slots": (1, lambda pool, table: pool.view(-1, 48)[slots_in(table).roll(3, 1)]),
+    "page and offset": (1, lambda pool, table: pool[slots_in(table) // PAGE, torch.arange(24) % PAGE]),
+    "embedding": (1, lambda pool, table: torch.nn.functional.embedding(slots_in(table), pool.flatten(0, 1))),
+    "gather": (
+        1,
+        lambda pool, table: (
+            pool.view(1, -1, 48).expand(2, -1, -1).gather(1, slots_in(table)[..., None].expand(-1, -1, 48))
+        ),
+    ),
+}
+
+
+@pytest.mark.parametrize("spelling", GATHERS)
+def test_a_gather_becomes_a_block_table(spelling):
+    page_size, gather = GATHERS[spelling]
+    rewritten = check_rewrite(lambda q, pool, table, lengths: attend(q, gather(pool, table), lengths), *operands())
+    (call,) = rewritten.calls(MlaAttention)
+    assert call["latent_cache"].meta["val"].shape == (PAGES * PAGE // page_size, page_size, 32)
+    assert not rewritten.declined and rewritten.largest_temporary() < 2 * PAGE * 48 * 4
+
+
+def test_sizes_may_be_symbolic():
+    def function(q, pool, table, lengths):
+        return attend(q, pool[table].flatten(1, 2), lengths)
+
+    rewritten, (_, pool, *_) = Rewritten(function, dynamic=None), operands()
+    for batch, columns in [(2, 3), (3, 4), (5, 2)]:
+        given = torch.randn(batch, 1, 4, 48), pool, torch.randint(PAGES, (batch, columns)), torch.full((batch,), 13)
+        torch.testing.assert_close(rewritten(*given), function(*given))
+    assert len(rewritten.graphs) == 2 and rewritten.calls(MlaAttention)[0]["block_table"] is not None
+
+
+def skipping(pool, where, live, rows):
+    pool[where] = torch.where(live[:, None], rows, pool[where])
+
+
+WRITES = {
+    "slots": lambda pool, slots, rows: pool.view(-1, 48).index_copy_(0, slots, rows),
+    "page and offset": lambda pool, slots, rows: pool.index_put_((slots // PAGE, slots % PAGE), rows),
+    "skipping slots": lambda pool, slots, rows: skipping(pool.view(-1, 48), (slots,), slots > 80, rows),
+    "skipping pages": lambda pool, slots, rows: skipping(pool, (slots // PAGE - PAGES, slots % PAGE), slots < 80, rows),
+}
+
+
+@pytest.mark.parametrize("spelling", WRITES)
+def test_a_scatter_becomes_kv_update(spelling):
+    def function(q, pool, table, lengths, slots, rows):
+        WRITES[spelling](pool, slots, rows)
+        return attend(q, pool[table].flatten(1, 2), lengths)
+
+    rewritten = check_rewrite(function, *operands(), torch.tensor([78, 89]), torch.randn(2, 48))
+    assert rewritten.ops == {"kv_update": 1, "mla_attention": 1} and not rewritten.declined
+    assert "aten.index" not in str(rewritten)
+
+
+def test_a_write_that_keeps_other_rows_than_it_replaces_skips_nothing():
+    def function(q, pool, table, lengths, slots, rows):
+        flat = pool.view(-1, 48)
+        flat[slots] = torch.where(slots[:, None] > 80, rows, flat[slots - 1])
+        return attend(q, pool[table].flatten(1, 2), lengths)
+
+    assert check_rewrite(function, *operands(), torch.tensor([78, 89]), torch.randn(2, 48)).ops["kv_update"] == 1
+
+
+@pytest.mark.parametrize("changed", ["pool", "table"])
+def test_a_gather_stays_if_its_sources_change_before_the_attention(changed):
+    def function(q, pool, table, lengths):
+        rows = pool[table].flatten(1, 2)
+        {"pool": pool, "table": table}[changed].zero_()
+        return attend(q, rows, lengths)
+
+    assert check_rewrite(function, *operands()).calls(MlaAttention)[0].get("block_table") is None
+
+
+@pytest.mark.parametrize(
+    ("reason", "gather"),
+    [
+        ("one pool", lambda pool, table: pool[:2].gather(1, (table % PAGE)[..., None].expand(-1, -1, 48))),
+        ("viewed as pages", lambda pool, table: pool.transpose(0, 1)[table % PAGE, table]),
+    ],
+)
+def test_other_gathers_are_declined_with_a_reason(reason, gather):
+    rewritten = check_rewrite(lambda q, pool, table, lengths: attend(q, gather(pool, table), lengths), *operands())
+    assert [(declined.what, reason in declined.reason) for declined in rewritten.declined] == [("cache gather", True)]
+
+
+def test_an_indexer_and_an_attention_may_gather_with_one_table():
+    def function(q, pool, table, lengths, keys):
+        scores = torch.einsum("bqhd,bkd->bqhk", q, keys[table].flatten(1, 2)).relu().sum(2)
+        return attend(q, pool[table].flatten(1, 2), lengths), scores.topk(4).indices
+
+    rewritten = check_rewrite(function, *operands(), torch.randn(PAGES, PAGE, 48))
+    tables = [rewritten.calls(kind)[0]["block_table"] for kind in (IndexerTopk, MlaAttention)]
+    assert tables[0] is not tables[1]
+
+
+@pytest.mark.parametrize("swapped", [False, True])
+def test_eight_bit_fields_are_lowered_only_where_the_format_has_them(swapped):
+    def function(q, pool, table, slots, rows):
+        codes, scales, _ = EncodeRows.overload(rows, None, formats.FP8_PAGE)
+        fields = (pool[..., :48], pool[..., 48:]) if swapped else formats.values_and_scales(pool, formats.FP8_PAGE, 48)
+        where, live = (slots // PAGE, slots % PAGE), slots[..., None] > 80
+        for field, new in zip(fields, (codes, scales), strict=True):
+            field[where] = torch.where(live, new, field[where])
+        keys = DecodePages.overload(pool[table.flatten()], 48, formats.FP8_PAGE).view(2, -1, 48)
+        return torch.einsum("bqhd,bkd->bqhk", q, keys).relu().sum(2).topk(4).values
+
+    q, _, table, _ = operands()
+    pool, slots = torch.zeros(PAGES, PAGE, 52, dtype=torch.uint8), torch.tensor([[78], [89]])
+    rewritten = check_rewrite(function, q, pool, table, slots, torch.randn(2, 1, 48))
+    assert rewritten.calls(IndexerTopk)[0]["cache_format"] == formats.FP8_PAGE
+    assert [call["cache_format"] for call in rewritten.calls(KvUpdate)] == ([] if swapped else [formats.FP8_PAGE])
+    assert any("not where the fp8_page format" in declined.reason for declined in rewritten.declined) == swapped
+
+
+def assert_nothing_is_gathered(rewritten, indexers):
+    attention = "sparse_attention" if indexers else "mla_attention"
+    expected = {"kv_update": 2 + indexers, attention: 2} | ({"indexer_topk": indexers} if indexers else {})
+    assert {op: count for op, count in rewritten.ops.items() if op != "moe"} == expected and not rewritten.declined
+    nodes = rewritten.graphs[-1].nodes
+    pools = {node.meta["example_value"].untyped_storage() for node in nodes if "_pools_" in node.name}
+    for node in nodes:
+        values = [source.meta.get("val", source.meta.get("example_value")) for source in node.all_input_nodes]
+        if any(isinstance(value, torch.Tensor) and value.untyped_storage() in pools for value in values):
+            assert "latentc" in str(node.target) or node.meta["val"].untyped_storage() in pools
+    # Each group's slots are computed once, for all layers.
+    assert len({call["slot_mapping"] for call in rewritten.calls(KvUpdate)}) == 1 + bool(indexers)
+
+
+@pytest.mark.models
+@quiet
+@pytest.mark.parametrize(
+    ("family", "indexers", "settings"),
+    [("deepseek_v3", 0, {"one_buffer": True}), ("deepseek_v32", 2, {"indexer_page_size": 16}), ("hy_v4", 1, {})],
+)
+def test_steps_of_uneven_requests_run_on_paged_kernels(family, indexers, settings):
+    model, histories = model_of(family, first_k_dense_replace=2), {}
+    cache = latentc.PagedCache(model, 256, 48, page_size=8, **settings)
+    for buffer in cache.buffers():
+        buffer.fill_(torch.nan)
+    for name in "ab":
+        cache.add(name)
+    rewritten = Rewritten(model.forward, options={"kernels": "interpret"})
+    run_step(model, model, cache, histories, {"a": tokens(21, 0)})
+    run_step(rewritten, model, cache, histories, {"a": tokens(1, 1), "b": tokens(3, 2)}, shape=(3, 3))
+    assert_nothing_is_gathered(rewritten, indexers)
+
+
+@pytest.mark.models
+@quiet
+def test_a_compiled_forward_reserves_its_own_pages_in_one_graph():
+    model = model_of("glm_moe_dsa", first_k_dense_replace=2)
+    ids, mask = families.prompt(length=20, left_pad=5)
+    mask, right = torch.nn.functional.pad(mask, (0, 12), value=1), solo_logits(model, ids[0, 5:].tolist())
+    rewritten = Rewritten(model.forward)
+    for _ in range(2):
+        cache = latentc.PagedCache(model, 40, 32, page_size=4)
+        for call, start, stop in [(model, 0, 14), (rewritten, 14, 17), (rewritten, 17, 20)]:
+            positions = (mask.cumsum(1) - 1).clamp_min(0)[:, start:stop].clone()
+            arguments = {"attention_mask": mask, "position_ids": positions} | families.cache_argument(model, cache)
+            logits = call(ids[:, start:stop].clone(), **arguments).logits
+            assert_logits(logits[0, -3:], right[stop - 8 : stop - 5])
+        with pytest.raises(latentc.runtime.PoolFullError):
+            rewritten(ids[:, 17:].clone(), **arguments)
+        assert cache.get_seq_length() == 20
+    assert len(rewritten.graphs) == 1
+    assert_nothing_is_gathered(rewritten, indexers=1)
+
+
+@pytest.mark.models
+@needs_latent
+def test_inductor_updates_eight_bit_pools_in_place():
+    """One buffer holds two mutated views, and the rope part is bytes viewed as bf16: neither may cost a copy."""
+    model = model_of("deepseek_v32", num_hidden_layers=1)
+    settings = dict(page_size=8, one_buffer=True, fp8_attention=True, fp8_indexer=True)
+    ours, eagers = (latentc.PagedCache(model, 1 << 16, 32, **settings) for _ in range(2))
+    compiled, ids = torch.compile(model.forward, backend="latentc", fullgraph=True), padded([tokens(18, 0)])
+    with latentc.record() as reports:
+        for part in ids.split(6, 1):
+            with torch.profiler.profile(profile_memory=True) as profile:
+                logits = compiled(part.clone(), **families.cache_argument(model, ours)).logits
+            assert_logits(logits, model(part, **families.cache_argument(model, eagers)).logits)
+    assert [report.ops for report in reports] == [{"kv_update": 2, "indexer_topk": 1, "sparse_attention": 1}]
+    assert 0 < max(event.cpu_memory_usage for event in profile.events()) < min(b.nbytes for b in ours.buffers()) // 4
