@@ -6,13 +6,17 @@ from .kv_update import CacheSlots, KvUpdate
 from .materialise import Materialise
 from .moe import Moe, ReduceIfNeeded
 from .op import KERNELS, Op, bind, op_class
+from .shards import GatherHeads, GatherShards, MergeShards
 
 __all__ = [
     "KERNELS",
     "CacheSlots",
+    "GatherHeads",
+    "GatherShards",
     "IndexerTopk",
     "KvUpdate",
     "Materialise",
+    "MergeShards",
     "MlaAttention",
     "Moe",
     "Op",

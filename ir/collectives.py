@@ -25,9 +25,8 @@ def measure_traffic() -> Iterator[Counter[str]]:
         _meters[:] = [other for other in _meters if other is not meter]
 
 
-def _count(collective: str, sent: int) -> None:
-    for meter in _meters:
-        meter[collective] += sent
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ class Ranks:
     def sum_(self, tensor: Tensor) -> Tensor:
         """All-reduces a contiguous tensor in place."""
         if self.size > 1 and tensor.numel():
-            _count("all_reduce", 2 * tensor.nbytes * (self.size - 1) // self.size)
+            self._start("all_reduce", 2 * tensor.nbytes * (self.size - 1) // self.size)
             dist.all_reduce(tensor, group=self.group)
         return tensor
 
@@ -62,7 +61,7 @@ class Ranks:
         """Every rank's tensor, `[ranks, ...]`."""
         gathered = tensor.new_empty((self.size, *tensor.shape))
         if tensor.numel():
-            _count("all_gather", tensor.nbytes * (self.size - 1))
+            self._start("all_gather", tensor.nbytes * (self.size - 1))
             dist.all_gather(list(_as_bytes(gathered).view(self.size, -1)), _as_bytes(tensor), group=self.group)
         return gathered
 
@@ -70,7 +69,7 @@ class Ranks:
         """Sends `sent[i]` of `rows` to rank `i`, in order, and returns the rows that arrive."""
         arrived = rows.new_empty((sum(received), *rows.shape[1:]))
         row_bytes = rows.shape[1:].numel() * rows.element_size()
-        _count("all_to_all", (sum(sent) - sent[self.rank]) * row_bytes)
+        self._start("all_to_all", (sum(sent) - sent[self.rank]) * row_bytes)
         bytes_in, bytes_out = ([count * row_bytes for count in counts] for counts in (received, sent))
         dist.all_to_all_single(_as_bytes(arrived), _as_bytes(rows), bytes_in, bytes_out, group=self.group)
         return arrived
@@ -78,6 +77,12 @@ class Ranks:
     def transpose(self, parts: Tensor) -> Tensor:
         """Sends `parts[i]` to rank `i`. Part `i` of the result came from rank `i`."""
         return self.exchange(parts, [1] * self.size, [1] * self.size)
+
+    def _start(self, collective: str, sent: int) -> None:
+        if is_capturing() and "nccl" not in dist.get_backend(self.group):
+            raise RuntimeError("a CUDA graph can record NCCL's collectives only; compile without reduce-overhead")
+        for meter in _meters:
+            meter[collective] += sent
 
 
 def _as_bytes(tensor: Tensor) -> Tensor:

@@ -3,10 +3,9 @@
 import weakref
 from dataclasses import dataclass
 
-import torch
 import torch.distributed as dist
 
-from .collectives import Ranks
+from .collectives import Ranks, is_capturing
 
 ALL_GATHER, ALL_TO_ALL = "all_gather", "all_to_all"
 METHODS = ("auto", ALL_GATHER, ALL_TO_ALL)
@@ -63,6 +62,6 @@ def agree_on(policy: Policy, ranks: Ranks) -> None:
 
 def choose_method(batch: Batch, ranks: Ranks) -> str:
     # The all-to-all reads its split sizes on the host, which a CUDA graph cannot record.
-    if ranks.size == 1 or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+    if ranks.size == 1 or is_capturing():
         return ALL_GATHER
     return _policies.get(ranks.group, Policy()).method(batch, ranks.size)
