@@ -76,7 +76,8 @@ class _AcrossRanks(Op):
 class GatherShards(_AcrossRanks):
     """All-gathers each rank's `latent` and `rope` rows `[sequences, rows, ...]` and puts them in position order.
 
-    With `shift` `[sequences]`, the results have `width` keys: position `p` is key `p + shift`, and other keys are 0.
+    With `shift` `[sequences]`, the results have `width` keys: position `p` is key `p + shift`. Other keys are 0,
+    and attention must hide them.
     `own_heads` warns a pass that the ranks go on to attend with different heads.
     """
 

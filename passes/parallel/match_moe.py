@@ -40,7 +40,8 @@ def match_moe(graph: fx.Graph, context: Context) -> None:
                 _rewrite(total, writes)
     left = next(filter(is_grouped_product, graph.nodes), None)
     if left is not None and len(context.declined) == declined_before:
-        context.declined.append(Declined.at(left, "experts", "their outputs do not go into a weighted sum by token"))
+        reason = "their products do not go straight into a weighted sum by token; a bias or a norm may lie between"
+        context.declined.append(Declined.at(left, "experts", reason))
 
 
 def _rewrite(total: fx.Node, writes: Writes) -> None:

@@ -105,7 +105,7 @@ def test_eager_generation_with_a_sharded_cache(mesh):
 @on_ranks(2, 4, gpu=True)
 def test_a_compiled_step_attends_locally_and_its_traffic_is_constant(mesh):
     model = families.build("deepseek_v2", device=mesh.device_type, **ONE_DENSE_LAYER)
-    twins, compiled = Twins(model, model, mesh), Rewritten(model)
+    twins, compiled = Twins(model, model, mesh), Rewritten(model, dynamic=mesh.size() == 2)
     # Request "b" leaves all but one rank empty.
     twins.step({"a": 5})
     twins.step({"a": 2, "b": 1}, compiled)
