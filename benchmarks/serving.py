@@ -1,7 +1,7 @@
 """Checks and times the serving runtime: python -m benchmarks.serving [E3 E4 depth write]
 
 E3, E4   A decode step on a StaticCache, on a PagedCache, and through Replay; and the step's peak temporary memory,
-         also at four times the context.
+         also at four times the context. All hold the same rows, and the logits are compared. Needs transformers 5.27.
 depth    The host's time for a replayed step, at 4 and at 60 layers.
 write    A prefill's cache write, against a copy of the same bytes.
 """
@@ -12,6 +12,7 @@ import sys
 import time
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 
@@ -27,15 +28,22 @@ NARROW = dict(
 )  # fmt: skip
 
 
-def filled_paged_cache(model: Any, batch: int, context: int, length: int) -> Any:
-    """Requests grow in turn, so that no request's pages are adjacent."""
+def paged_copy(model: Any, static: Any, batch: int, context: int, length: int) -> Any:
+    """A PagedCache with a StaticCache's first rows. Requests grow in turn, so that no request's pages are adjacent."""
     cache = latentc.PagedCache(model, batch * context, context)
     for request in range(batch):
         cache.add(request)
-    for _ in range(length // cache.block_size):
-        cache.reserve(dict.fromkeys(range(batch), cache.block_size), 0, (batch, cache.block_size))
-    for buffer in cache.buffers():
-        buffer.normal_()
+    for first in range(0, length, cache.block_size):
+        step, part = (
+            cache.prepare(dict.fromkeys(range(batch), cache.block_size)),
+            slice(first, first + cache.block_size),
+        )
+        for number, layer in enumerate(static.layers):
+            rows = {"attention": [layer.keys[:, 0, part], layer.values[:, 0, part]]}
+            if "indexer" in cache.groups:
+                rows["indexer"] = [layer.compressed_states["indexer"][:, part]]
+            for name, fields in rows.items():
+                cache.groups[name].write(number, step.slots[name], fields)
     return cache
 
 
@@ -44,10 +52,9 @@ def decode(name: str, way: str, stretch: int) -> timing.Job:
     context, batch = stretch * workload.context, workload.batch
     length = context - models.HEADROOM
     model, ids = models.build_model(workload), models.tokens(batch, 1)
-    if way == "static":
-        cache = models.filled_cache(model, workload)
-    else:
-        cache = filled_paged_cache(model, batch, context, length)
+    cache = models.filled_cache(model, workload._replace(context=context))
+    if way != "static":
+        cache = paged_copy(model, cache, batch, context, length)
 
     def rewind() -> None:
         if way == "static":
@@ -79,16 +86,12 @@ def decode(name: str, way: str, stretch: int) -> timing.Job:
         rewind()
         logits = step().float()
     # Inductor records its graph in the second call, so that call's allocations are the step's.
-    result = {} if way == "replay" else {"temporary MiB": (torch.cuda.max_memory_allocated() - resident) / 2**20}
+    result: dict[str, Any] = (
+        {} if way == "replay" else {"temporary MiB": (torch.cuda.max_memory_allocated() - resident) / 2**20}
+    )
     result["ms"] = timing.wall_milliseconds(step, REPEATS)
     result["GPU ms"] = sum(microseconds for _, microseconds in timing.launches(step)) / 1e3
-    if stretch == 1:
-        rewind()
-        right = model(ids, **arguments).logits.float()
-        result["error"] = float(((logits - right).norm(dim=-1) / right.norm(dim=-1)).median())
-        if not result["error"] <= models.ERROR_LIMIT:
-            raise AssertionError(f"wrong logits: {result}")
-        result["error to eager"] = result.pop("error")
+    result["logits"] = logits.cpu().numpy()
     return result
 
 
@@ -98,7 +101,10 @@ def depth() -> timing.Job:
     ids, counts = models.tokens(batch, 1), dict.fromkeys(range(batch), 1)
     for layers in (4, 60):
         model = models.build_model(models.Workload("DeepseekV32Config", NARROW | {"num_hidden_layers": layers}, 0, 0))
-        cache = filled_paged_cache(model, batch, 1024, 512)
+        cache = latentc.PagedCache(model, batch * 1024, 1024)
+        for request in counts:
+            cache.add(request)
+        cache.prepare(dict.fromkeys(counts, 512))
         replays[layers] = Replay(
             cache, lambda step, ids, model=model: model(ids, **step.inputs()).logits, [(batch, 1)], backend=None
         )
@@ -108,8 +114,10 @@ def depth() -> timing.Job:
     for _ in range(REPEATS):
         for layers, replay in replays.items():
             torch.cuda.synchronize()
-            # Equal pauses, because a core that has waited for the device comes back slower.
-            time.sleep(0.002)
+            # Equal spells of work, because a core that has waited longer for the device comes back slower.
+            resume = time.perf_counter() + 0.001
+            while time.perf_counter() < resume:
+                pass
             start = time.perf_counter()
             replay(counts, ids)
             times[layers].append(1e6 * (time.perf_counter() - start))
@@ -164,10 +172,15 @@ def main() -> None:
             failed = True
             print(f"{label} FAILED: {result['error']}", flush=True)
             continue
+        logits = result.pop("logits", None)
         if run[1:] == ("static", 1):
-            static[run[0]] = result["ms"]
+            static[run[0]] = result["ms"], logits
         elif run[0] in static and run[2] == 1:
-            result["times static"] = result["ms"] / static[run[0]]
+            milliseconds, right = static[run[0]]
+            error = np.median(np.linalg.norm(logits - right, axis=-1) / np.linalg.norm(right, axis=-1))
+            result |= {"times static": result["ms"] / milliseconds, "error to static": error}
+            if not error <= models.ERROR_LIMIT:
+                failed, label = True, f"{label} FAILED with wrong logits"
         print(f"{label}: " + ", ".join(f"{key} {number:.4g}" for key, number in result.items()), flush=True)
     sys.exit(failed)
 

@@ -67,10 +67,13 @@ class BlockAllocator:
         self._references[dropped] -= 1
         self._free += dropped[self._references[dropped] == 0][::-1].tolist()
 
-    def extend(self, counts: Mapping[Hashable, int], lookahead: int = 0, lookback: int = 0) -> list[tuple[int, int]]:
+    def extend(
+        self, counts: Mapping[Hashable, int], lookahead: int = 0, lookback: int = 0, lengthen: bool = True
+    ) -> list[tuple[int, int]]:
         """Lengthens requests by `counts`, and returns the blocks to copy, as (from, to), before they are written.
 
         `lookahead` more positions after the new tokens, and `lookback` before them, also become writable.
+        Without `lengthen` the room is made, and the lengths stay.
         """
         if lookahead < 0:
             raise ValueError(f"lookahead is {lookahead}; it cannot be negative")
@@ -108,7 +111,8 @@ class BlockAllocator:
                 request.blocks[column] = copies[-1][1]
             if fresh:
                 request.blocks = np.append(request.blocks, np.array([self._take() for _ in range(fresh)], np.int32))
-            request.length = length
+            if lengthen:
+                request.length = length
         return copies
 
     @property

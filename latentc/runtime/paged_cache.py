@@ -3,7 +3,7 @@
 import itertools
 import math
 import warnings
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,10 @@ import torch
 import transformers
 from torch import Tensor
 
-from ..ir import formats
+from ..ir import Materialise, formats
 from ..ir.torch_internals import mark_static_address
-from . import host_call
-from .allocator import BlockAllocator
+from . import host_calls
+from .allocator import BlockAllocator, PoolFullError
 from .batch import Batch
 from .builders import AttentionBuilder, IndexerBuilder
 from .groups import CacheGroup
@@ -85,10 +85,13 @@ class PagedCache(GroupedCache):
             group.allocate(self.allocator.blocks + 1, self.block_size, placed)
         self.rows: list[Hashable] = []
         self._rows_made = 0
-        self._columns = 2 + self.allocator.table_width
+        self._columns = self.allocator.table_width
         # The rows' length, for compiled code, and the most padding that any of them has kept out of its indexer.
         self._length, self._padding = (torch.zeros((), dtype=torch.int64, device=placed) for _ in range(2))
         self._lookback = 0
+        # A block table for each number of rows, and the one in use if the rows have room for one more token.
+        self._tables: dict[int, Tensor] = {}
+        self._ready: Tensor | None = None
         self._running: Step | None = None
         self._counted = False
         self._register()
@@ -98,8 +101,8 @@ class PagedCache(GroupedCache):
         return groups
 
     def _register(self) -> None:
-        self._handle = host_call.handle_for(self)
-        for tensor in (self._length, self._padding, *self.buffers()):
+        self._handle = host_calls.handle_for(self)
+        for tensor in (self._length, self._padding, *self._tables.values(), *self.buffers()):
             mark_static_address(tensor)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -132,14 +135,13 @@ class PagedCache(GroupedCache):
 
     def fork(self, parent: Hashable, child: Hashable, length: int | None = None) -> None:
         """Adds `child` with the first `length` tokens of `parent`, whose pages they share until one writes there."""
-        self._settle()
         self.allocator.fork(parent, child, length)
-        if parent in self.rows and self.layout.counted_masks:
-            self._lookback = max(self._lookback, int(self._padding))
+        if parent in self.rows:
+            self._note_sharing()
+            self._look_ahead()
 
     def rollback(self, request: Hashable, tokens: int) -> None:
         """Forgets the last `tokens` of a request, and frees the pages after those that remain."""
-        self._settle()
         self.allocator.truncate(request, self.allocator.length(request) - tokens)
         self._release_rows([request])
 
@@ -159,20 +161,17 @@ class PagedCache(GroupedCache):
             raise ValueError("a step needs at least one request and one token")
         if len(counts) > shape[0] or max(counts.values(), default=0) > shape[1]:
             raise ValueError(f"counts of {list(counts.values())} do not fit the shape {shape}")
-        self._settle()
-        self._extend(counts, lookahead, 0)
+        self._extend(counts, lookahead=lookahead)
         self._release_rows(counts)
         return self._upload(self.allocator.describe(counts, shape[0]), out)
 
     def step_of(self, description: Tensor, width: int, lookahead: int = 0) -> Step:
         """The device's half of `prepare`, which can be compiled and captured."""
-        return Step(self, self._batch(description, width), lookahead)
+        batch = Batch.padded(description[:, 0], description[:, 1], description[:, 2:], self.block_size, width)
+        return Step(self, batch, lookahead)
 
-    def _batch(self, description: Tensor, width: int) -> Batch:
-        return Batch.padded(description[:, 0], description[:, 1], description[:, 2:], self.block_size, width)
-
-    def _extend(self, counts: Mapping[Hashable, int], lookahead: int, lookback: int) -> None:
-        if copies := self.allocator.extend(counts, lookahead, lookback):
+    def _extend(self, counts: Mapping[Hashable, int], **room: Any) -> None:
+        if copies := self.allocator.extend(counts, **room):
             sources, targets = self._upload(np.array(copies)).T
             for group in self.groups.values():
                 group.copy_blocks(sources, targets)
@@ -188,60 +187,78 @@ class PagedCache(GroupedCache):
 
     def select(self, requests: Iterable[Hashable]) -> None:
         """Makes `requests`, which must be equally long, the rows. With none, the next `forward` starts new ones."""
-        self._settle()
         requests = list(requests)
         lengths = {self.allocator.length(request) for request in requests}
         if len(lengths) > 1 or len(set(requests)) < len(requests):
             raise ValueError("rows must be different requests of one length; use prepare() for uneven lengths")
+        for row in self.rows:
+            self.allocator.truncate(row, self.allocator.length(row))
         self.rows = requests
         self._length.fill_(max(lengths, default=0))
+        self._look_ahead()
 
-    def _release_rows(self, changed: Iterable[Hashable]) -> None:
+    def _release_rows(self, changed: Collection[Hashable]) -> None:
         """Rows that are changed one by one no longer advance together. They stay in the cache as requests."""
-        if self.rows and not set(self.rows).isdisjoint(changed):
+        if any(row in changed for row in self.rows):
+            self.rows = [row for row in self.rows if row not in changed]
             self.select([])
 
     def _new_rows(self, count: int) -> list[Hashable]:
         self._rows_made += count
         return [("row", number) for number in range(self._rows_made - count, self._rows_made)]
 
-    def extend_rows(self, rows: int, tokens: int, retry: bool) -> Tensor:
-        """The host's work for one plain `forward`. `retry` says that the one before it did not finish."""
-        if retry:
-            self._settle()
-        if self.rows and rows != len(self.rows):
-            raise ValueError(f"the batch has {rows} rows, but the cache holds {len(self.rows)}; reset() it first")
-        fresh = [] if self.rows else self._new_rows(rows)
-        for request in fresh:
-            self.allocator.add(request)
-        counts = dict.fromkeys(self.rows or fresh, tokens)
-        try:
-            self._extend(counts, 0, self._lookback)
-        except Exception:
-            for request in fresh:
-                self.allocator.remove(request)
-            raise
-        self.rows = list(counts)
-        return self._upload(self.allocator.describe(counts, rows))
+    def _make_room(self, tokens: int) -> np.ndarray:
+        """Makes the rows' next `tokens` writable, and returns their block table."""
+        counts = dict.fromkeys(self.rows, tokens)
+        self._extend(counts, lookback=self._lookback, lengthen=False)
+        return np.ascontiguousarray(self.allocator.describe(counts, len(counts))[:, 2:])
 
-    def _settle(self) -> None:
-        """Takes back the tokens of a `forward` that failed before it had stored them in every layer."""
-        if self._running is not None:
-            tokens, self._running = self._running.batch.positions.shape[1], None
-            self.crop(-tokens)
-            if not self.get_seq_length():
-                self._keep_rows([])
+    def _look_ahead(self, table: Tensor | None = None) -> None:
+        """Prepares the next decode step now, so that it can start without the host. It reports any lack of room."""
+        self._ready, rows = None, len(self.rows)
+        if not 0 < self.get_seq_length() < self.max_length:
+            return
+        try:
+            blocks = self._make_room(1)
+        except PoolFullError:
+            return
+        if rows not in self._tables:
+            with torch.inference_mode(False):
+                self._tables[rows] = torch.zeros(blocks.shape, dtype=torch.int32, device=self.layout.device)
+            mark_static_address(self._tables[rows])
+        self._upload(blocks, self._tables[rows] if table is None else table)
+        self._ready = self._tables[rows]
+
+    def reserve_rows(self, rows: int, tokens: int) -> Tensor:
+        """The host's work before a plain `forward` that was not prepared ahead. Returns the block table."""
+        if rows != len(self.rows):
+            if self.get_seq_length():
+                raise ValueError(f"the batch has {rows} rows, but the cache holds {len(self.rows)}; reset() it first")
+            self._keep_rows([])
+            self.rows = self._new_rows(rows)
+            for row in self.rows:
+                self.allocator.add(row)
+        return self._upload(self._make_room(tokens))
+
+    def advance_rows(self, tokens: int, table: Tensor | None) -> None:
+        """The host's work once every layer has stored a `forward`'s tokens. One that fails earlier never counts."""
+        self._extend(dict.fromkeys(self.rows, tokens))
+        self._look_ahead(table)
+
+    def _note_sharing(self) -> None:
+        # Indexer keys are stored without padding, so the next ones can land in a shared page that looks finished.
+        if self.layout.counted_masks:
+            self._lookback = max(self._lookback, int(self._padding))
 
     def _keep_rows(self, picks: list[int]) -> None:
-        self._settle()
         if any(not 0 <= pick < len(self.rows) for pick in picks):
             raise ValueError(f"the indices {picks} are not all among the cache's {len(self.rows)} rows")
         old, new = self.rows, self._new_rows(len(picks))
-        if len(set(picks)) < len(picks) and self.layout.counted_masks:
-            # Indexer keys are stored without padding, so the next ones can land in a page that looks finished.
-            self._lookback = max(self._lookback, int(self._padding))
+        if len(set(picks)) < len(picks):
+            self._note_sharing()
         for pick, request in zip(picks, new, strict=True):
             self.allocator.fork(old[pick], request)
+        self.rows = []
         for request in old:
             self.allocator.remove(request)
         self.select(new)
@@ -253,22 +270,18 @@ class PagedCache(GroupedCache):
         return len(self.rows) or -1
 
     def get_seq_length(self, layer_idx: int = 0) -> Any:
-        unfinished = 0 if self._running is None else self._running.batch.positions.shape[1]
         if torch.compiler.is_compiling():
-            return self._length - unfinished
-        return self.allocator.length(self.rows[0]) - unfinished if self.rows else 0
+            return self._length.clone()
+        return self.allocator.length(self.rows[0]) if self.rows else 0
 
     def get_mask_sizes(self, query_length: int, layer_idx: int = 0) -> tuple[int, int]:
-        return (self._columns - 2) * self.block_size, 0
+        return self._columns * self.block_size, 0
 
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
         if layer_idx == 0:
-            rows, _, tokens, _ = key_states.shape
-            retry = self._running is not None
-            description = host_call.extend_rows(self._length, self._handle, rows, tokens, self._columns, retry)
-            self._running, self._counted = Step(self, self._batch(description, tokens), aligned=False), False
+            self._start(key_states.shape[0], key_states.shape[2])
         states = self._step(layer_idx).update(key_states, value_states, layer_idx)
         if layer_idx not in self.layout.indexer_layers:
             self._finish(layer_idx)
@@ -297,6 +310,17 @@ class PagedCache(GroupedCache):
         self._finish(layer_idx)
         return keys
 
+    def _start(self, rows: int, tokens: int) -> None:
+        table = self._ready
+        if table is None or tokens != 1 or table.shape[0] != rows:
+            table = host_calls.reserve_rows(self._handle, self._length, rows, tokens, self._columns)
+        else:
+            # With no other reader of the table, Inductor is free to run `advance_rows` last.
+            table = Materialise.overload(table)
+        counts = table.new_full((rows,), tokens)
+        batch = Batch.padded(counts, counts + self._length, table, self.block_size, tokens)
+        self._running, self._counted = Step(self, batch, aligned=False), False
+
     def _step(self, layer: int) -> Step:
         if self._running is None:
             raise ValueError(f"layer {layer} ran outside the model's forward; give it a step from prepare()")
@@ -304,13 +328,15 @@ class PagedCache(GroupedCache):
 
     def _finish(self, layer: int) -> None:
         if layer == self.layout.model_layers - 1:
+            batch = self._step(layer).batch
+            host_calls.advance_rows(self._handle, self._ready, batch.block_table, batch.positions.shape[1])
+            self._length.add_(batch.positions.shape[1])
             self._running, self._counted = None, False
 
     def crop(self, tokens_to_remove: int) -> None:
         """Removes the last `-tokens_to_remove` tokens of every row."""
         if tokens_to_remove > 0:
             raise ValueError("crop takes a negative number: how many tokens to remove")
-        self._settle()
         if tokens_to_remove:
             length = self.get_seq_length() + int(tokens_to_remove)
             for request in self.rows:

@@ -41,6 +41,13 @@ class GroupedCache(Cache):
     def get_max_length(self, layer_idx: int | None = None) -> int:
         return self.max_length
 
+    def is_recording_past(self, layer_idx: int) -> bool:
+        """Pages can be rolled back without any record."""
+        return False
+
+    def get_recurrent_states_to_keep(self, layer_idx: int | None = None) -> int:
+        return 0
+
 
 class Step(GroupedCache):
     """The metadata of one padded batch, built once for all layers. Running it changes nothing on the host.

@@ -136,7 +136,7 @@ def test_a_forward_that_fails_is_taken_back():
     cache = paged(model, 20)
     with pytest.raises(PoolFullError):
         forward(model, cache, ids)
-    assert not cache.lengths
+    assert cache.get_seq_length() == 0 and cache.free_tokens == 20
     forward(model, cache, ids[:, :10])
 
     def fail(*_):
@@ -163,7 +163,8 @@ def test_a_prompt_is_computed_once_and_generate_continues_its_forks():
     cache = paged(model)
     forward(model, cache, ids[:1, :16])
     cache.fork(cache.rows[0], "other")
-    assert cache.free_tokens == 256 - 16
+    # One more page is ready for the row's next token.
+    assert cache.free_tokens == 256 - 16 - 4
     cache.select([*cache.rows, "other"])
     duplicate = copy.deepcopy(cache)
     for each in (cache, duplicate):
@@ -191,6 +192,13 @@ def test_expanded_keys_are_reported_with_their_cost():
         paged(model_of("deepseek_v32"))
     with pytest.raises(ValueError, match=r"fp8_attention needs the latent.*5\.18"):
         paged(model_of("deepseek_v32"), fp8_attention=True)
+
+
+def test_it_answers_what_generate_asks_only_on_a_gpu():
+    cache = paged(model_of("deepseek_v3"))
+    cache.activate_past_recording()
+    cache.crop(0)
+    assert cache.is_croppable and cache.is_compileable and cache.get_recurrent_states_to_keep() == 0
 
 
 def test_mistakes_are_named():

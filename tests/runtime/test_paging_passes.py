@@ -211,8 +211,21 @@ def test_a_compiled_forward_reserves_its_own_pages_in_one_graph():
         with pytest.raises(latentc.runtime.PoolFullError):
             rewritten(ids[:, 17:].clone(), **arguments)
         assert cache.get_seq_length() == 20
-    assert len(rewritten.graphs) == 1
+    # The call on a full pool finds no room ready, and takes a graph of its own to the error.
+    assert len(rewritten.graphs) == 2
     assert_nothing_is_gathered(rewritten, indexers=1)
+
+
+@pytest.mark.models
+def test_several_decode_steps_in_one_graph_cross_pages_without_asking_the_host_first():
+    model, ids = model_of("deepseek_v3", num_hidden_layers=1), padded([tokens(12, 0)])
+    cache = latentc.PagedCache(model, 12, 32, page_size=2)
+    arguments = families.cache_argument(model, cache)
+    model(ids[:, :3], **arguments)
+    rewritten = Rewritten(lambda three: torch.cat([model(one, **arguments).logits for one in three.split(1, 1)], 1))
+    logits = torch.cat([rewritten(padded(three.tolist())) for three in ids[:, 3:].split(3, 1)], 1)
+    assert_logits(logits[0], solo_logits(model, ids[0].tolist())[3:])
+    assert len(rewritten.graphs) == 1 and "reserve_rows" not in str(rewritten)
 
 
 @pytest.mark.models
@@ -224,9 +237,11 @@ def test_inductor_updates_eight_bit_pools_in_place():
     ours, eagers = (latentc.PagedCache(model, 1 << 16, 32, **settings) for _ in range(2))
     compiled, ids = torch.compile(model.forward, backend="latentc", fullgraph=True), padded([tokens(18, 0)])
     with latentc.record() as reports:
-        for part in ids.split(6, 1):
+        for cache in (ours, eagers):
+            model(ids[:, :14], **families.cache_argument(model, cache))
+        for part in ids[:, 14:].split(1, 1):
             with torch.profiler.profile(profile_memory=True) as profile:
-                logits = compiled(part.clone(), **families.cache_argument(model, ours)).logits
+                logits = compiled(torch.tensor(part.tolist()), **families.cache_argument(model, ours)).logits
             assert_logits(logits, model(part, **families.cache_argument(model, eagers)).logits)
     assert [report.ops for report in reports] == [{"kv_update": 2, "indexer_topk": 1, "sparse_attention": 1}]
     assert 0 < max(event.cpu_memory_usage for event in profile.events()) < min(b.nbytes for b in ours.buffers()) // 4

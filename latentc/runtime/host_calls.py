@@ -1,0 +1,71 @@
+"""The host's share of a plain `forward`, as two ops, so that a compiled one stays a single graph.
+
+Inductor runs them outside its CUDA graphs. A decode step has only the second, which then overlaps the device's work.
+"""
+
+import contextlib
+import itertools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_CACHES: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+_NUMBERS = itertools.count()
+
+
+def handle_for(cache: Any) -> Tensor:
+    """Stands for `cache` in a graph. As a tensor it is an input, so that one graph serves all caches of a shape."""
+    number = next(_NUMBERS)
+    _CACHES[number] = cache
+    return torch.tensor([number], device="cpu")
+
+
+def _reserve_rows(handle: Tensor, length: Tensor, rows: int, tokens: int, columns: int) -> Tensor:
+    with _cache_of(handle) as cache:
+        return cache.reserve_rows(rows, tokens)
+
+
+def _table_shape(handle: Tensor, length: Tensor, rows: int, tokens: int, columns: int) -> Tensor:
+    return length.new_empty((rows, columns), dtype=torch.int32)
+
+
+def _advance_rows(handle: Tensor, table: Tensor | None, used: Tensor, tokens: int) -> None:
+    """`used` is the step's own copy of `table`. Taking it orders this after that copy, and after nothing else."""
+    with _cache_of(handle) as cache:
+        cache.advance_rows(tokens, table)
+
+
+@contextlib.contextmanager
+def _cache_of(handle: Tensor) -> Iterator[Any]:
+    cache = _CACHES[int(handle)]
+    try:
+        yield cache
+    except Exception:
+        # The graph may already have advanced the length that it keeps on the device.
+        cache.select(cache.rows)
+        raise
+
+
+_LIBRARY = torch.library.Library("latentc", "FRAGMENT")
+
+
+def _define(schema: str, run: Callable[..., Any], shape: Callable[..., Any]) -> Any:
+    name = _LIBRARY.define(schema, tags=(torch.Tag.cudagraph_unsafe,))
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"latentc::{name}", shape, lib=_LIBRARY)
+    return getattr(torch.ops.latentc, name).default
+
+
+reserve_rows = _define(
+    "reserve_rows(Tensor handle, Tensor length, SymInt rows, SymInt tokens, SymInt columns) -> Tensor",
+    _reserve_rows,
+    _table_shape,
+)
+advance_rows = _define(
+    "advance_rows(Tensor(a!) handle, Tensor(b!)? table, Tensor used, SymInt tokens) -> ()",
+    _advance_rows,
+    lambda *_: None,
+)
