@@ -71,6 +71,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, nargs="+", default=TOKENS)
     parser.add_argument("--json", type=Path, help="also write the results, with each launch, to this file")
+    parser.add_argument("--launches", action="store_true", help="also print each launch, with a warm L2 cache")
     given = parser.parse_args()
     jobs = [
         (name, tokens)
@@ -87,6 +88,8 @@ def main() -> None:
         ratio = result["microseconds"] / results["latentc", tokens].get("microseconds", torch.nan)
         figures = f"{result['microseconds']:8.1f} us  {ratio:5.2f}x latentc's time  {len(result['launches'])} launches"
         print(f"{tokens:5} tokens  {name:18} {figures}")
+        if given.launches:
+            print("      " + "; ".join(f"{kernel[:30]} {time:.1f}" for kernel, time in result["launches"]))
     if given.json:
         given.json.write_text(json.dumps([{"name": n, "tokens": t} | r for (n, t), r in results.items()], indent=1))
     if any("error" in result for result in results.values()):

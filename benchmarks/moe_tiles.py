@@ -4,7 +4,9 @@ The sizes are DeepSeek-V2-Lite's, in bf16, with uniform routing. A tile is rows,
 """
 
 import argparse
+import re
 from collections import defaultdict
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ import triton
 from latentc.ir import Moe
 from latentc.kernels.launchers import Arguments, CardLauncher, Grid
 from latentc.kernels.source import Kernel
+from latentc.lowering import moe_schedules
 from latentc.lowering.moe import run_plan
 from latentc.lowering.moe_schedules import Plan, plan_for, tiling
 
@@ -83,12 +86,22 @@ def job(tokens: int, tiles: list[Tile]) -> timing.Job:
     return {"times": times}
 
 
+def write_plan(tokens: int, up: Tile, down: Tile) -> None:
+    plan, source = plan_for(tokens * TOP_K, EXPERTS), Path(moe_schedules.__file__)
+    name = next(name for name, value in vars(moe_schedules).items() if value is plan)
+    line = f"{name} = Plan({plan.scanned}, tiling{up}, tiling{down})"
+    source.write_text(re.sub(rf"(?m)^{name} = .*", line, source.read_text()))
+    print(line)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, nargs="+", choices=CANDIDATES, default=list(CANDIDATES))
+    parser.add_argument("--write", action="store_true", help="put the best tiles into the table's source")
+    given = parser.parse_args()
     jobs = [
         (tokens, CANDIDATES[tokens][first : first + TILES_A_PROCESS])
-        for tokens in parser.parse_args().tokens
+        for tokens in given.tokens
         for first in range(0, len(CANDIDATES[tokens]), TILES_A_PROCESS)
     ]
     tables: dict[Any, dict[Tile, float]] = defaultdict(dict)
@@ -103,6 +116,10 @@ def main() -> None:
             f"{name}, {tokens} tokens:",
             "; ".join(f"{t} {table[t]:.1f} us" for t in sorted(table, key=table.__getitem__)),
         )
+    for tokens in given.tokens if given.write else ():
+        up, down = (tables[tokens, name] for name in ("experts_up", "experts_down"))
+        if up and down:
+            write_plan(tokens, min(up, key=up.__getitem__), min(down, key=down.__getitem__))
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ def tiling(rows: int, columns: int, depth: int, warps: int, stages: int) -> Tili
     return Tiling(Schedule(rows=rows, keys=columns, warps=warps, stages=stages), depth)
 
 
-# Best on an H200, in bf16 at DeepSeek-V2-Lite's sizes.
+# For Hopper, in bf16 at DeepSeek-V2-Lite's sizes. `benchmarks/moe_tiles.py` times the alternatives.
 FEW_PAIRS = Plan(32, tiling(16, 32, 128, 4, 4), tiling(16, 32, 128, 4, 5))
 SCANNED = Plan(256, tiling(16, 64, 128, 4, 3), tiling(16, 128, 128, 4, 3))
 SHORT_RUNS = Plan(0, tiling(64, 64, 64, 4, 4), tiling(64, 128, 64, 4, 4))
