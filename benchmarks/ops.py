@@ -84,7 +84,8 @@ def ceilings() -> dict[str, float]:
 def describe(name: str, result: dict[str, Any]) -> str:
     if "error" in result:
         return f"{name} FAILED: {result['error']}"
-    line = f"{name:4} {result['us']:8.1f} us, {result['share_of_ceiling']:4.0%} of ceiling, error {result['error_to_float64']:.1e}"
+    line = f"{name:4} {result['us']:8.1f} us, {result['share_of_ceiling']:4.0%} of ceiling"
+    line += f", error {result['error_to_float64']:.1e}"
     if "peer_us" not in result:
         return f"{line}; no peer: {result['peer_absent']}"
     peer = f"{result['peer']} {result['peer_us']:.1f} us, error {result['peer_error_to_float64']:.1e}"

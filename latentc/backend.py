@@ -61,7 +61,7 @@ class Backend:
 
 def announce(report: Report, strict: bool) -> None:
     counts = Counter(report.declined)
-    if strict and any(declined.what != "cache write" for declined in counts):
+    if strict and any(declined.what in ("attention", "indexer", "graph") for declined in counts):
         raise DeclinedError(_describe(counts))
     news = Counter({declined: count for declined, count in counts.items() if declined not in _warned})
     if news:

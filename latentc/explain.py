@@ -17,7 +17,9 @@ class Explanation(Report):
 
     def __init__(self, graphs: list[Report]) -> None:
         super().__init__(
-            [r for graph in graphs for r in graph.rewrites], [d for graph in graphs for d in graph.declined]
+            [rewrite for graph in graphs for rewrite in graph.rewrites],
+            [declined for graph in graphs for declined in graph.declined],
+            [note for graph in graphs for note in graph.notes],
         )
         self.graphs = graphs
 
@@ -40,9 +42,9 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanat
         publish(graphs[-1])
         return module.forward
 
-    def call() -> None:
+    def call() -> Any:
         # `model.compile()` would send the call to its own backend.
-        getattr(model, "forward", model)(*args, **kwargs)
+        return getattr(model, "forward", model)(*args, **kwargs)
 
     # A code object of its own keeps this from counting towards anyone's recompilation limit.
     entry = types.FunctionType(call.__code__.replace(), call.__globals__, closure=call.__closure__)

@@ -17,6 +17,7 @@ class Options:
     strict: bool = False
     kernels: str = "auto"
     disable: tuple[str, ...] = ()
+    check: bool = False
     mode: str | None = None  # here too, because torch.compile refuses `mode` together with `options`
     inductor: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
@@ -26,7 +27,8 @@ class Options:
         for name in given:
             _expect("option", name, [field.name for field in dataclasses.fields(cls)])
         _expect_type("dump_dir", given["dump_dir"], (str, os.PathLike, type(None)), "a path")
-        _expect_type("strict", given.get("strict", False), (bool,), "True or False")
+        for flag in ("strict", "check"):
+            _expect_type(flag, given.get(flag, False), (bool,), "True or False")
         _expect_type("disable", given.get("disable", ()), (str, list, tuple, set, frozenset), "a list of pass names")
         _expect_type("inductor", given.get("inductor", {}), (Mapping,), "a dict of Inductor's options")
         disable = given.get("disable", ())

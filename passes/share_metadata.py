@@ -6,8 +6,11 @@ import torch
 from torch import fx
 
 from .analysis.tracer import VIEWS
-from .graph import Writes, is_pure, op_name, storages, value
+from .graph import Writes, is_pure, op_name, shape, storages, value
 from .manager import Context
+
+# These return their argument itself where they can, and later uses of that tensor then hang on them.
+_MAY_DO_NOTHING = ("contiguous", "to", "type_as", "atleast_1d", "atleast_2d", "atleast_3d")
 
 
 def share_metadata(graph: fx.Graph, context: Context) -> None:
@@ -19,6 +22,10 @@ def share_metadata(graph: fx.Graph, context: Context) -> None:
             continue
         is_view = op_name(node) in VIEWS and storages(node) <= storages(node.all_input_nodes[0])
         if not is_view and (writes.to(node) or not returned.isdisjoint(storages(node))):
+            continue
+        if is_view and op_name(node) in _MAY_DO_NOTHING and shape(node) == shape(node.all_input_nodes[0]):
+            node.replace_all_uses_with(node.all_input_nodes[0])
+            graph.erase_node(node)
             continue
         # The dtype tells apart the same call inside and outside autocast.
         signature = node.target, _hashable(node.args), _hashable(node.kwargs), getattr(value(node), "dtype", None)

@@ -79,7 +79,7 @@ def test_what_is_declined_warns_once_with_reason_and_line(inductor_settings):
 
 
 def test_strict_raises_instead():
-    with pytest.raises(Exception, match="DeclinedError.*programs.py.*not a product"):
+    with pytest.raises(Exception, match=r"DeclinedError.*programs.py.*not a product"):
         torch.compile(UNRECOGNISED, backend="latentc", options={"strict": True})(*operands())
 
 
@@ -150,5 +150,6 @@ def test_two_views_of_one_pool_are_written_in_place():
 
 
 def test_the_entry_point_needs_no_import_and_transformers_is_optional(tmp_path):
-    script = "import sys, torch; torch.compile(abs, backend='latentc'); import latentc; assert 'transformers' not in sys.modules"
+    script = "import sys, torch; torch.compile(abs, backend='latentc'); import latentc; "
+    script += "assert 'transformers' not in sys.modules"
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)

@@ -43,7 +43,9 @@ def _behind(nodes: Iterable[fx.Node]) -> Iterator[fx.Node]:
 
 
 def _is_product(node: fx.Node) -> bool:
-    return op_name(node) in CONTRACTIONS - {"sum"} | {"addmm", "baddbmm"}
+    if op_name(node) == "sum":
+        return op_name(node.all_input_nodes[0]) == "mul"
+    return op_name(node) in CONTRACTIONS | {"addmm", "baddbmm"}
 
 
 def nearest_products(nodes: Iterable[fx.Node]) -> list[fx.Node]:

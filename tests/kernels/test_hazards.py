@@ -229,6 +229,6 @@ def test_the_interpreter_still_needs_mending():
     with pytest.raises(Exception, match="outside its tensors"):
         triton_internals.interpret(_square, (1,), arguments | {"out": out[:16]})
     # Triton 3.6 fails at the loop, and later ones give a wrong product. If this passes, drop the mending.
-    with pytest.raises(Exception, match="not close|scalar"):
+    with pytest.raises(Exception, match=r"not close|scalar"):
         InterpretedFunction(_square.fn)[(1,)](*arguments.values())
         torch.testing.assert_close(out, source.float() @ source.float())
