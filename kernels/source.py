@@ -13,8 +13,11 @@ from typing import Any
 import jinja2
 
 from .specs import Spec
+from .triton_internals import gluon_imports
 
 FEW_SPLITS, MOST_SPLITS = 8, 128
+# Expanded keys and values are written in whole tiles of this many rows.
+EXPANDED_TILE = 128
 
 
 def padded(width: int) -> int:
@@ -29,6 +32,7 @@ _SKELETONS = jinja2.Environment(
     lstrip_blocks=True,
 )
 _SKELETONS.filters["padded"] = padded
+_SKELETONS.globals.update(EXPANDED_TILE=EXPANDED_TILE)
 _SKELETONS.globals.update(LOG2E=math.log2(math.e), LN2=math.log(2), FEW_SPLITS=FEW_SPLITS, MOST_SPLITS=MOST_SPLITS)
 
 
@@ -61,16 +65,18 @@ class Kernel:
 def generate(spec: Spec, parameters: tuple[str, ...]) -> Kernel:
     generic = [name for name in parameters if name.partition("_stride_")[0] not in spec.vectorised]
     signature = "\n".join([
-        "@triton.jit(do_not_specialize=[",
+        f"@{'gluon' if spec.gluon else 'triton'}.jit(do_not_specialize=[",
         _wrap(", ".join(f'"{name}"' for name in generic), "    "),
         "])",
         f"def {spec.name}(",
         _wrap(", ".join(parameters), "    "),
         "):",
     ])  # fmt: skip
-    body = _SKELETONS.get_template(f"{spec.skeleton}.py.jinja").render(spec=spec, signature=signature).strip()
-    header = f"{_wrap(repr(spec), '# ')}\nimport triton\nimport triton.language as tl\n\n\n"
-    return Kernel(spec, header + re.sub(r"\n\n+(?= )", "\n\n", body) + "\n")
+    skeleton = _SKELETONS.get_template(f"{spec.skeleton}.py.jinja")
+    body = skeleton.render(spec=spec, signature=signature, parameters=parameters).strip()
+    imports = gluon_imports() if spec.gluon else "import triton\nimport triton.language as tl\n"
+    header = f"{_wrap(repr(spec), '# ')}\n{imports}\n\n"
+    return Kernel(spec, header + re.sub(r"\n\s*\n(?= )", "\n\n", body) + "\n")
 
 
 def _wrap(text: str, prefix: str) -> str:

@@ -55,6 +55,7 @@ class Spec:
     # Operands for which Triton may specialise on alignment. No other argument can cause a recompilation.
     vectorised: ClassVar[tuple[str, ...]] = ()
     asserts: ClassVar[bool] = False
+    gluon: ClassVar[bool] = False
 
     schedule: Schedule
     wide: bool = False  # 64-bit offsets
@@ -94,6 +95,36 @@ class AttentionSpec(ComputeSpec):
         if self.paging.addressing == "slots":
             return "gathered_attention"
         return "split_decode" if self.value is None else "causal_prefill"
+
+
+@dataclass(frozen=True, kw_only=True)
+class HopperLatentSpec(AttentionSpec):
+    """Heads that share their rows, on four specialised warpgroups."""
+
+    skeleton = "hopper_latent"
+    gluon = True
+
+    bulk_copies: bool  # whole tiles by TMA, rather than row by row
+    registers: tuple[int, int]  # of an accumulating thread, and of a copying one
+    prefetch: int = 0  # how many tiles ahead to ask the L2 cache for
+
+    @property
+    def name(self) -> str:
+        return f"hopper_{super().name}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class HopperPrefillSpec(AttentionSpec):
+    """Keys and values that `expand_latent` wrote, on two computing warpgroups and a copying warp."""
+
+    skeleton = "hopper_prefill"
+    gluon = True
+
+    take_turns: bool = True
+
+    @property
+    def name(self) -> str:
+        return f"hopper_{super().name}"
 
 
 @dataclass(frozen=True, kw_only=True)

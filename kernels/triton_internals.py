@@ -1,4 +1,4 @@
-"""Every use of Triton's private API: compiling without a card, and interpreting one kernel correctly."""
+"""Every use of Triton's private API: Gluon, compiling without a card, and interpreting one kernel correctly."""
 
 import contextlib
 import functools
@@ -17,10 +17,43 @@ from triton.runtime import interpreter
 from triton.runtime.errors import OutOfResources
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-__all__ = ["OutOfResources", "cross_compile", "interpret"]
+__all__ = ["OutOfResources", "cross_compile", "gluon_imports", "gluon_obstacle", "interpret", "tile_descriptor"]
 
+# The releases whose Gluon the Hopper skeletons build with, and what each calls the barrier among warps.
+_GLUON_BARRIERS = {"3.6": "thread_barrier", "3.7": "barrier"}
 # The interpreter patches `triton.language` for the whole process while it runs.
 _INTERPRETING = threading.Lock()
+
+
+def gluon_obstacle() -> str | None:
+    """Why the Hopper schedules cannot be used with this Triton. Gluon is experimental, and changes between releases."""
+    release = ".".join(triton.__version__.split(".")[:2])
+    if release in _GLUON_BARRIERS:
+        return None
+    return f"they are written for the Gluon of Triton {' and '.join(_GLUON_BARRIERS)}, and this is {release}"
+
+
+def gluon_imports() -> str:
+    """Gluon's language goes by the name `tl`, so that the portable skeletons' fragments serve it too."""
+    barrier = _GLUON_BARRIERS[".".join(triton.__version__.split(".")[:2])]
+    return (
+        "from triton.experimental import gluon\n"
+        "from triton.experimental.gluon import language as tl\n"
+        f"from triton.experimental.gluon.language import {barrier} as sync_warps\n"
+        "from triton.experimental.gluon.language.nvidia.ampere import async_copy\n"
+        "from triton.experimental.gluon.language.nvidia.hopper import (\n"
+        "    fence_async_shared, mbarrier, tma, warpgroup_mma, warpgroup_mma_wait,\n"
+        ")\n"
+    )
+
+
+def tile_descriptor(base: torch.Tensor, shape: tuple[int, int], row_stride: int, tile: tuple[int, int]) -> Any:
+    """Describes a matrix of 16-bit values to the TMA unit."""
+    from triton.experimental.gluon.language import NVMMASharedLayout
+    from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+    layout = NVMMASharedLayout(min(128, 2 * tile[1]), 16, rank=2)
+    return TensorDescriptor(base, list(shape), [row_stride, 1], list(tile), layout)
 
 
 def cross_compile(function: Any, arch: int, arguments: dict[str, Any], options: dict[str, Any]) -> Any:
@@ -30,7 +63,10 @@ def cross_compile(function: Any, arch: int, arguments: dict[str, Any], options: 
     bind = create_function_from_signature(function.signature, function.params, backend)
     bound, specialisation, rest = bind(*arguments.values(), **options)
     parsed, signature, constants, attributes = function._pack_args(backend, options, bound, specialisation, rest)
-    return triton.compile(ASTSource(function, signature, constants, attributes), target, vars(parsed))
+    source_class = ASTSource
+    if function.is_gluon():
+        from triton.experimental.gluon._runtime import GluonASTSource as source_class  # type: ignore[no-redef]
+    return triton.compile(source_class(function, signature, constants, attributes), target, vars(parsed))
 
 
 def interpret(function: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> None:

@@ -1,15 +1,16 @@
 """Launches the attention skeleton and, if the keys were split, the merge."""
 
+import contextlib
 import math
 
 import torch
 from torch import Tensor
 
 from ..ir.attention import Attention
-from ..kernels.launchers import Launcher, needs_wide_offsets, strided
+from ..kernels.launchers import Launcher, TooLarge, needs_wide_offsets, strided
 from ..kernels.source import FEW_SPLITS, MOST_SPLITS, padded
-from ..kernels.specs import AttentionSpec, MergeSpec, Paging, Schedule
-from . import operands, schedules
+from ..kernels.specs import MergeSpec, Paging, Schedule
+from . import hopper, operands, schedules
 from .schedules import ceil_div
 
 
@@ -22,11 +23,12 @@ def launch_attention(
     value: Tensor | None = None,
     slots: bool = False,
     bits: Tensor | None = None,
+    whole_tiles: bool = False,
 ) -> None:
     """`op.q` meets the cache's rows as they are; any projection is the caller's.
 
     With `value`, keys and values are per head. With `slots`, the block table lists one slot a key.
-    With `bits`, only keys whose bit is set are visible.
+    With `bits`, only keys whose bit is set are visible. `whole_tiles` says that `expand_latent` wrote the cache.
     """
     batch, tokens, heads, width = op.q.shape
     rope = operands.typed_rope(op.rope_cache, op.cache_format)
@@ -46,7 +48,7 @@ def launch_attention(
     }
     results = {**strided("out", out, "bth"), **strided("lse", lse, "bth"), **strided("sinks", op.sinks, "h")}
 
-    def launch(schedule: Schedule) -> None:
+    def launch(schedule: Schedule, variant: hopper.Variant = hopper.PORTABLE) -> None:
         blocks = operands.block_count(op, rows_per_query, schedule.rows)
         programs = blocks * heads // rows_per_query
         splits = schedules.split_count(programs, ceil_div(key_limit, schedule.keys), launcher.target.multiprocessors)
@@ -57,9 +59,9 @@ def launch_attention(
             "heads": heads,
             "splits": splits,
         }
-        everything = arguments | results | partials | {"blocks": blocks}
+        everything = arguments | results | partials | {"blocks": blocks} | variant.arguments
         wide = needs_wide_offsets(everything)
-        spec = AttentionSpec(
+        spec = variant.spec(
             schedule=schedule,
             wide=wide,
             **operands.precision(op.q.dtype),
@@ -82,6 +84,9 @@ def launch_attention(
             grid = batch * tokens * heads, ceil_div(out.shape[-1], columns)
             launcher.launch(merge, grid, results | partials | {"tokens": tokens})
 
+    if (special := hopper.choose(launcher.target, op, rope, value, slots, whole_tiles)) is not None:
+        with contextlib.suppress(TooLarge):
+            return launch(*special)
     if value is None:
         best = schedules.decode_for(tokens * heads)
     else:

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..ir import formats
 from ..ir.attention import Attention, MlaAttention
 from ..kernels.launchers import Launcher, needs_wide_offsets, strided
-from ..kernels.source import padded
+from ..kernels.source import EXPANDED_TILE, padded
 from ..kernels.specs import ExpandSpec, Schedule
 from . import cost, operands, schedules
 from .attention_kernel import launch_attention
@@ -54,8 +54,12 @@ def _by_head(rows: Tensor) -> Tensor:
     return rows.flatten(0, 1).transpose(0, 1)
 
 
+def _expanded_rows(op: Attention) -> int:
+    return EXPANDED_TILE * ceil_div(op.key_limit, EXPANDED_TILE)
+
+
 def _expanded_bytes_per_head(op: Attention) -> int:
-    return op.key_limit * (op.q.shape[3] + op.value_width) * op.q.itemsize
+    return _expanded_rows(op) * (op.q.shape[3] + op.value_width) * op.q.itemsize
 
 
 def can_expand(op: Attention) -> bool:
@@ -78,7 +82,13 @@ def run_expanded(launcher: Launcher, op: Attention, out: Tensor, lse: Tensor, bi
             expanded, value = _expand_heads(launcher, piece, group, live)
             piece_bits = None if bits is None else bits[batches]
             launch_attention(
-                launcher, expanded, out[batches, :, group], lse[batches, :, group], value=value, bits=piece_bits
+                launcher,
+                expanded,
+                out[batches, :, group],
+                lse[batches, :, group],
+                value=value,
+                bits=piece_bits,
+                whole_tiles=True,
             )
 
 
@@ -103,13 +113,13 @@ def _expand_heads(
 ) -> tuple[Attention, Tensor]:
     assert op.key_weight is not None and op.value_weight is not None
     rope = operands.typed_rope(op.rope_cache, op.cache_format)
-    rope_copy = None if rope is None else op.q.new_empty((op.sequence_count, op.key_limit, op.rope_width))
+    rope_copy = None if rope is None else op.q.new_empty((op.sequence_count, _expanded_rows(op), op.rope_width))
     expanded = dataclasses.replace(
         op,
         q=op.q[:, :, group],
         q_rope=None if op.q_rope is None else op.q_rope[:, :, group],
         latent_cache=_project(launcher, op, op.key_weight[group], live, rope, rope_copy),
-        rope_cache=rope_copy,
+        rope_cache=None if rope_copy is None else rope_copy[:, : op.key_limit],
         cache_format=formats.PLAIN,
         block_table=None,
         mask=op.mask if op.mask is None or op.mask.shape[2] == 1 else op.mask[:, :, group],
@@ -127,14 +137,14 @@ def _project(
     rope_copy: Tensor | None = None,
 ) -> Tensor:
     heads, width, latent = weight.shape
-    out = op.q.new_empty((op.sequence_count, op.key_limit, heads, width))
+    out = op.q.new_empty((op.sequence_count, _expanded_rows(op), heads, width))
     arguments = {
         **operands.cache_arguments("content", op.cache),
         **operands.cache_arguments("rope", rope),
         **operands.paging_arguments(op),
         **strided("weight", weight, "hdc"),
         **strided("out", out, "pr"),
-        **strided("rope_out", rope_copy, ""),
+        **strided("rope_out", rope_copy, "p"),
         **strided("live_start", live[0], "s"),
         **strided("live_end", live[1], "s"),
         "columns": heads * width,
@@ -153,8 +163,8 @@ def _project(
             depth=min(128 // op.q.itemsize, padded(latent)),
             paging=operands.paging_of(op, schedule.keys),
         )
-        programs = op.sequence_count * ceil_div(op.key_limit, schedule.keys) * ceil_div(heads * width, schedule.rows)
+        programs = op.sequence_count * _expanded_rows(op) // schedule.keys * ceil_div(heads * width, schedule.rows)
         launcher.launch(spec, (programs,), arguments)
 
     schedules.first_that_fits(schedules.for_expansion(op.q.itemsize), launch)
-    return out
+    return out[:, : op.key_limit]

@@ -89,7 +89,7 @@ def test_matches_the_oracle(runner, case):
     ],
 )
 def test_cutting_work_to_the_scratch_budget_changes_nothing(runner, case, monkeypatch):
-    monkeypatch.setattr(operands, "SCRATCH_BYTES", 24_000)
+    monkeypatch.setattr(operands, "SCRATCH_BYTES", 60_000)
     op, want = attention_case(**case)
     assert_attention(runner(op), want, op.q.dtype)
 

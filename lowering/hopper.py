@@ -1,0 +1,115 @@
+"""Decides whether an attention can take one of the warp-specialised schedules of sm_90, and sets that one up."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..ir import formats
+from ..ir.attention import Attention
+from ..kernels.launchers import Arguments
+from ..kernels.source import EXPANDED_TILE
+from ..kernels.specs import AttentionSpec, HopperLatentSpec, HopperPrefillSpec, Schedule
+from ..kernels.targets import Target
+from ..kernels.triton_internals import gluon_obstacle, tile_descriptor
+from .schedules import ceil_div
+
+TILE = 64
+# With fewer rows than this, most of a 64-row product is padding and the portable kernel is as fast.
+LEAST_ROWS = 33
+PREFETCH = 2
+# Registers of an accumulating and of a copying thread. The scoring thread gets what is left of 512.
+REGISTERS = {"bulk": (168, 40), "rows": (160, 72), "8-bit rows": (160, 104)}
+PREFILL = Schedule(rows=128, keys=EXPANDED_TILE, stages=2)
+TAKE_TURNS = True
+
+
+class Variant(NamedTuple):
+    spec: Callable[..., AttentionSpec]
+    arguments: Arguments
+
+
+PORTABLE = Variant(AttentionSpec, {})
+
+
+def obstacle(target: Target) -> str | None:
+    """Why no attention on this card and with this Triton gets a Hopper schedule."""
+    return gluon_obstacle() if target.arch == 90 else f"they need sm_90, and this card is sm_{target.arch}"
+
+
+def choose(
+    target: Target, op: Attention, rope: Tensor | None, value: Tensor | None, slots: bool, whole_tiles: bool
+) -> tuple[Schedule, Variant] | None:
+    packed = op.cache_format != formats.PLAIN
+    floats = (op.q, rope, value, None if packed else op.cache)
+    if (
+        obstacle(target)
+        or op.q.dtype not in (torch.bfloat16, torch.float16)
+        or any(tensor is not None and tensor.dtype != op.q.dtype for tensor in floats)
+        or not all(map(_is_aligned, (op.q, None if rope is None else op.q_rope)))
+        or not all(_is_aligned(cache, known_dim=1) for cache in (op.cache, rope, value))
+        or (rope is not None and rope.shape[-1] != 64)
+    ):
+        return None
+    if value is not None:
+        return _prefill(op, rope, value) if whole_tiles else None
+    if op.q.shape[3] not in (256, 512) or op.q.shape[1] * op.q.shape[2] < LEAST_ROWS:
+        return None
+    row_bytes = 2 * (op.q.shape[3] + op.rope_width)
+    schedule = Schedule(rows=TILE, keys=TILE, stages=min(4, (target.shared_bytes - 10_000) // (TILE * row_bytes) - 1))
+    caches = {"content": op.cache} | ({} if rope is None else {"rope": rope})
+    tiled = op.block_table is None or op.cache.shape[1] % TILE == 0
+    if packed or slots or not tiled or not all(map(_is_one_matrix, caches.values())):
+        registers = REGISTERS["8-bit rows" if packed else "rows"]
+        return schedule, Variant(functools.partial(HopperLatentSpec, bulk_copies=False, registers=registers), {})
+
+    arguments: Arguments = {}
+    for name, cache in caches.items():
+        pages, page_size, width = cache.shape
+        page_rows = cache.stride(0) // cache.stride(1)
+        tile = TILE, width // 2 if name == "content" else width
+        shape = (pages - 1) * page_rows + page_size, width
+        arguments |= {
+            f"{name}_tiles": tile_descriptor(cache, shape, cache.stride(1), tile),
+            f"{name}_page_rows": page_rows,
+        }
+    # A prefetch takes in the gaps between rows too.
+    prefetch = PREFETCH if 2 * op.cache.stride(1) <= row_bytes else 0
+    spec = functools.partial(HopperLatentSpec, bulk_copies=True, registers=REGISTERS["bulk"], prefetch=prefetch)
+    return schedule, Variant(spec, arguments)
+
+
+def _is_aligned(tensor: Tensor | None, known_dim: int | None = None) -> bool:
+    """Whether Triton can tell that each row starts at a multiple of 16 bytes.
+
+    Of a stride that is an argument it knows only whether 16 divides it. That of `known_dim` is in the source.
+    """
+    if tensor is None:
+        return True
+    steps = [
+        step * (tensor.itemsize if dim == known_dim else tensor.shape[dim] > 1)
+        for dim, step in enumerate(tensor.stride()[:-1])
+    ]
+    return tensor.stride(-1) == 1 and all(step % 16 == 0 for step in (tensor.data_ptr(), *steps))
+
+
+def _is_one_matrix(cache: Tensor) -> bool:
+    """Whether all pages' rows lie at one stride, and are few enough for the TMA unit to number."""
+    page_step, row_step, _ = cache.stride()
+    fits = row_step >= cache.shape[2] and row_step % 8 == 0
+    return fits and page_step % row_step == 0 and (cache.shape[0] + 1) * (page_step // row_step) < 1 << 31
+
+
+def _prefill(op: Attention, rope: Tensor | None, value: Tensor) -> tuple[Schedule, Variant] | None:
+    # The output leaves through the query's buffer.
+    if op.q.shape[3] != value.shape[3] or value.shape[3] not in (64, 128):
+        return None
+    page_rows = EXPANDED_TILE * ceil_div(op.cache.shape[1], EXPANDED_TILE)
+    arguments: Arguments = {"page_rows": page_rows}
+    for name, cache in {"key": op.cache, "value": value, "rope": rope}.items():
+        if cache is not None:
+            shape, tile = (cache.shape[0] * page_rows, cache.stride(1)), (PREFILL.keys, cache.shape[-1])
+            arguments[f"{name}_tiles"] = tile_descriptor(cache, shape, cache.stride(1), tile)
+    return PREFILL, Variant(functools.partial(HopperPrefillSpec, take_turns=TAKE_TURNS), arguments)

@@ -1,0 +1,84 @@
+"""The warp-specialised schedules: when they are picked, that they build, and on sm_90 that they are right."""
+
+import dataclasses
+
+import pytest
+import torch
+import triton
+
+from latentc.kernels.launchers import CrossCompiler, RecordingLauncher
+from latentc.kernels.targets import TARGETS, target_of
+from latentc.lowering import hopper, run_with
+from tests.cases import Runner, assert_attention, attention_case
+
+V3 = dict(latent=512, rope=64, heads=64, page_size=64, dtype=torch.bfloat16, scale=0.07, lengths=(37, 700, 0, 128))
+PREFILL = dict(projected=(128, 128), form="expanded", heads=3, queries=300, lengths=(300, 700, 20))
+CASES = {
+    "decode": {},
+    "one buffer, fp16": dict(one_buffer=True, heads=128, dtype=torch.float16),
+    "contiguous, no split": dict(page_size=None, lengths=(300,) * 70, heads=128),
+    "many splits": dict(lengths=(9000,), page_size=128, sinks=True),
+    "drafts, left padding": dict(heads=16, queries=3, left_pad=70, sinks=True, softcap=2.0, lengths=(100, 50)),
+    "ragged, holes": dict(heads=40, queries=[1, 9, 0, 2], mask="holes"),
+    "additive mask": dict(mask="additive", page_size=None),
+    "latent 256, no rope": dict(latent=256, rope=0, heads=40),
+    "pages of 16": dict(page_size=16, left_pad=5),
+    "8-bit": dict(fp8=True),
+    "sparse": dict(selected=500, queries=2),
+    "sparse, additive mask": dict(selected=200, mask="additive", page_size=None, heads=128),
+    "sparse, 8-bit": dict(selected=500, fp8=True, lengths=(700,) * 70, heads=128),
+    "prefill": PREFILL,
+    "prefill, no split": PREFILL | dict(heads=32, left_pad=140, sinks=True, page_size=None),
+    "prefill, ragged, holes": PREFILL | dict(queries=[200, 1, 20], mask="holes", dtype=torch.float16),
+    "prefill, width 64, no rope": PREFILL | dict(projected=(64, 64), rope=0, softcap=3.0, mask="additive"),
+    "sparse by masking": PREFILL | dict(selected=100),
+}
+BUILT_WITHOUT_A_CARD = ["decode", "ragged, holes", "pages of 16", "sparse, 8-bit", "prefill", "sparse by masking"]
+
+
+def kernels_for(op, arch=90):
+    recorder = RecordingLauncher(TARGETS[arch])
+    run_with(op, recorder)
+    return [launch.kernel.spec.name for launch in recorder.launches]
+
+
+def is_special(names):
+    return any(name.startswith("hopper_") for name in names)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_matches_the_oracle(case):
+    if reason := hopper.obstacle(target_of(torch.device("cuda", 0))):
+        pytest.skip(reason)
+    op, want = attention_case(**V3 | case)
+    first = Runner("triton")(op)
+    assert_attention(first, want, op.q.dtype)
+    # A missing barrier would show as a result that varies.
+    assert all(torch.equal(Runner("triton")(op)[0], first[0]) for _ in range(5))
+
+
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_picked_on_sm_90_alone(case):
+    op, _ = attention_case(**V3 | case, oracle=False)
+    assert is_special(kernels_for(op))
+    assert not is_special(kernels_for(op, 80) + kernels_for(op, 100))
+
+
+@pytest.mark.parametrize("name", BUILT_WITHOUT_A_CARD)
+def test_builds_within_shared_memory(name):
+    compiler = CrossCompiler(TARGETS[90])
+    run_with(attention_case(**V3 | CASES[name], oracle=False)[0], compiler)
+    assert is_special(launch.kernel.spec.name for launch in compiler.launches)
+
+
+def test_unaligned_rows_take_the_portable_schedule():
+    op, _ = attention_case(**V3, oracle=False)
+    shifted = torch.zeros(*op.q.shape[:3], 513, dtype=op.q.dtype)[..., 1:]
+    assert not is_special(kernels_for(dataclasses.replace(op, q=shifted)))
+
+
+def test_an_unknown_gluon_takes_the_portable_schedule(monkeypatch):
+    monkeypatch.setattr(triton, "__version__", "9.1.0")
+    assert not is_special(kernels_for(attention_case(**V3, oracle=False)[0]))
+    assert "this is 9.1" in hopper.obstacle(TARGETS[90])
