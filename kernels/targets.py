@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -31,5 +32,5 @@ OLDEST_ARCH = 80
 
 @functools.cache
 def target_of(device: torch.device) -> Target:
-    card = torch.cuda.get_device_properties(device)
+    card: Any = torch.cuda.get_device_properties(device)
     return Target(10 * card.major + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin)

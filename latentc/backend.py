@@ -44,8 +44,8 @@ class Backend:
         publish(report)
         announce(report, parsed.strict)
         settings = parsed.inductor_settings()
-        if any(op.runs_on != "triton" for op in report.rewrites):
-            # The references and the interpreter read lengths on the host, which a CUDA graph cannot capture.
+        if any(parsed.check or op.runs_on != "triton" for op in report.rewrites):
+            # Checks, references and the interpreter read values on the host, which a CUDA graph cannot capture.
             settings["triton.cudagraphs"] = False
         return internals.compile_with_inductor(module, inputs, settings)
 
