@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from . import backend
+from . import backend, compat, runtime
 from .backend import DeclinedError, DeclinedWarning
 from .explain import Explanation, explain
 from .passes import Declined
@@ -16,7 +16,18 @@ if TYPE_CHECKING:
 ops = torch.ops.latentc
 
 # `PagedCache` is left out, so that `import *` works without transformers.
-__all__ = ["Declined", "DeclinedError", "DeclinedWarning", "Explanation", "Report", "explain", "ops", "record"]
+__all__ = [
+    "Declined",
+    "DeclinedError",
+    "DeclinedWarning",
+    "Explanation",
+    "Report",
+    "compat",
+    "explain",
+    "ops",
+    "record",
+    "runtime",
+]
 
 backend.register()
 

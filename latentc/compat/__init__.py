@@ -1,1 +1,5 @@
 """Other libraries' interfaces, on latentc's ops."""
+
+from . import flash_mla
+
+__all__ = ["flash_mla"]

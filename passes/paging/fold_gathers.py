@@ -1,7 +1,7 @@
 """Hands an op the pool and a block table in place of a cache that was gathered from them.
 
-A gather of whole pages keeps its page size. A gather of single slots, which is how a view that shifts each sequence
-is made, has pages of one row. Either is exact whatever the mask hides.
+A gather of whole pages keeps its page size. One of single slots has pages of one row, and so has a gather whose rows
+are then picked again, as when each sequence is shifted. Either is exact whatever the mask hides.
 """
 
 import dataclasses
@@ -31,8 +31,10 @@ _CACHES = ("latent_cache", "key_cache", "rope_cache", "value_cache")
 @dataclass
 class _Field:
     gather: Gather
+    key: tuple[Axis, ...]
     row: list[tuple[Axis, ...]]
-    cache_format: str = formats.PLAIN
+    cache_format: str
+    picked: Gather | None = None  # how the op's keys are picked from those that `gather` gives
 
 
 def fold_gathers(graph: fx.Graph, context: Context) -> None:
@@ -84,7 +86,8 @@ def _paged_arguments(tracer: Tracer, node: fx.Node, keys: sympy.Expr, writes: Wr
         row = [tracer.axes(f"{name}.{dim}", size) for dim, size in enumerate(shape(cache)[2:])]
         access = Access(cache, tuple(map(Index.over, (batch, key, *row))))
         stored_as = next((field.cache_format for field in fields.values()), None)
-        field = _find_field(tracer, access, key, row, stored_as)
+        field = _find_picked_field(tracer, access, key, row, stored_as)
+        field = field or _find_field(tracer, access, key, row, stored_as)
         # Rows that are picked from a temporary are no paged cache.
         if not fields and (field is None or aliases(field.gather.pool.node)[0].op == "call_function"):
             return {}
@@ -97,11 +100,11 @@ def _paged_arguments(tracer: Tracer, node: fx.Node, keys: sympy.Expr, writes: Wr
 
     main = next(iter(fields.values()))
     addressed = {axis for address in main.gather.addresses.values() for axis in address.axes}
-    split = max((place + 1 for place, axis in enumerate(key) if axis in addressed), default=0)
-    pages, within = key[:split], key[split:]
+    split = max((place + 1 for place, axis in enumerate(main.key) if axis in addressed), default=0)
+    pages, within = main.key[:split], main.key[split:]
     if not addressed <= {*batch, *pages}:
         raise Decline("its index differs within a row")
-    if any(_addressing(field.gather) != _addressing(main.gather) for field in fields.values()):
+    if any(_addressing(field) != _addressing(main) for field in fields.values()):
         raise Decline("its parts are gathered with different indices")
     if any(field.gather.pool.varies_along((*batch, *pages)) for field in fields.values()):
         raise Decline("its sequences do not take their rows from one pool")
@@ -109,6 +112,10 @@ def _paged_arguments(tracer: Tracer, node: fx.Node, keys: sympy.Expr, writes: Wr
     placing, reading = Materialiser(Tracer(node, writes, in_place=True)), Materialiser(Tracer(node, writes))
     changes: dict[str, Any] = {name: _pool(placing, field, within) for name, field in fields.items()}
     table = row_numbers(reading, main.gather, (batch, pages))
+    if main.picked is not None:
+        offsets = reading.arange(size_of(within), device=value(table).device)
+        slots = reading.flatten(reading.add(reading.mul(reading.unsqueeze(table, 2), size_of(within)), offsets), 1)
+        table = reading.gather(slots, 1, reading.cast(row_numbers(reading, main.picked, (batch, key)), torch.int64))
     changes["block_table"] = indexers_own(reading, table) if op_class(node) is IndexerTopk else table
     changes["cache_format"] = main.cache_format
     if keys != wanted_keys:
@@ -120,6 +127,21 @@ def _paged_arguments(tracer: Tracer, node: fx.Node, keys: sympy.Expr, writes: Wr
     except ValueError as error:
         raise Decline(f"its pool is not laid out as the op needs ({error})") from None
     return changes
+
+
+def _find_picked_field(
+    tracer: Tracer, access: Access, key: tuple[Axis, ...], row: list[tuple[Axis, ...]], stored_as: str | None
+) -> _Field | None:
+    """For keys that each sequence picks from its own gathered ones."""
+    picked = parse_gather(tracer, tracer.look(access))
+    if picked is None or len(picked.addresses) > 1 or picked.pool.varies_along(key):
+        return None
+    (dim,) = picked.addresses
+    gathered = tracer.axes("gathered key", shape(picked.pool.node)[dim], refinable=True)
+    field = _find_field(tracer, picked.pool.at(dim, Index.over(gathered)), gathered, row, stored_as)
+    if field is None or field.cache_format == formats.FP8_PAGE:
+        return None
+    return dataclasses.replace(field, picked=picked)
 
 
 def _find_field(
@@ -145,7 +167,7 @@ def _find_field(
         if (in_bytes := _as_bytes(tracer, gather.pool, view.all_input_nodes[0], row)) is None:
             return None
         gather.pool, row = in_bytes
-    return None if gather is None else _Field(gather, row, cache_format)
+    return None if gather is None else _Field(gather, key, row, cache_format)
 
 
 def _as_bytes(
@@ -158,8 +180,9 @@ def _as_bytes(
     return Access(source, access.index).at(-1, Index.over(width)), [width]
 
 
-def _addressing(gather: Gather) -> tuple[Any, ...]:
-    return gather.wrap, [(shape(gather.pool.node)[dim], address) for dim, address in gather.addresses.items()]
+def _addressing(field: _Field) -> list[Any]:
+    gathers = (gather for gather in (field.gather, field.picked) if gather is not None)
+    return [(g.wrap, [(shape(g.pool.node)[dim], address) for dim, address in g.addresses.items()]) for g in gathers]
 
 
 def _pool(build: Materialiser, field: _Field, within: tuple[Axis, ...]) -> fx.Node:
@@ -168,7 +191,8 @@ def _pool(build: Materialiser, field: _Field, within: tuple[Axis, ...]) -> fx.No
     for dim in field.gather.addresses:
         span = build.tracer.axes(f"pool.{dim}", shape(pool.node)[dim])
         pool, pages = pool.at(dim, Index.over(span)), [*pages, *span]
-    view = build.tensor(pool, pages, within, *field.row)
+    slots = (pages, within) if field.picked is None else ([*pages, *within], ())
+    view = build.tensor(pool, *slots, *field.row)
     if storages(view) != storages(pool.node):
         raise Decline("its pool cannot be viewed as pages of rows")
     return view

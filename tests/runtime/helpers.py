@@ -49,6 +49,14 @@ def run_step(forward, model, cache, histories, new, shape=None):
         assert_logits(logits[row, : len(added)], solo_logits(model, histories[name])[-len(added) :])
 
 
+def replay_step(replay, model, histories, new):
+    logits = replay({name: len(row) for name, row in new.items()}, padded(new.values()))
+    assert len(logits) == len(new)
+    for row, (name, added) in zip(logits, new.items(), strict=True):
+        histories[name] = histories.get(name, []) + added
+        assert_logits(row[: len(added)], solo_logits(model, histories[name])[-len(added) :])
+
+
 def snapshot(cache):
     return [buffer.clone() for buffer in cache.buffers()]
 

@@ -14,9 +14,11 @@ from tests.runtime.helpers import (
     needs_latent,
     padded,
     quiet,
+    replay_step,
     run_step,
     solo_logits,
     tokens,
+    without_inductor,
 )  # fmt: skip
 
 PAGES, PAGE = 12, 8
@@ -47,6 +49,12 @@ GATHERS = {
     "one page a sequence": (PAGE, lambda pool, table: pool[table[:, 0]]),
     "slots": (1, lambda pool, table: pool.view(-1, 48)[slots_in(table)]),
     "shifted slots": (1, lambda pool, table: pool.view(-1, 48)[slots_in(table).roll(3, 1)]),
+    "pages, then shifted": (
+        1,
+        lambda pool, table: (
+            pool[table].flatten(1, 2).take_along_dim((torch.arange(26) - table[:, :1] + 24)[..., None] % 24, 1)
+        ),
+    ),
     "page and offset": (1, lambda pool, table: pool[slots_in(table) // PAGE, torch.arange(24) % PAGE]),
     "embedding": (1, lambda pool, table: torch.nn.functional.embedding(slots_in(table), pool.flatten(0, 1))),
     "gather": (
@@ -214,6 +222,23 @@ def test_a_compiled_forward_reserves_its_own_pages_in_one_graph():
     # The call on a full pool finds no room ready, and takes a graph of its own to the error.
     assert len(rewritten.graphs) == 2
     assert_nothing_is_gathered(rewritten, indexers=1)
+
+
+@pytest.mark.models
+@quiet
+def test_steps_of_any_size_share_a_graph_with_symbolic_sizes():
+    model, histories = model_of("deepseek_v32", num_hidden_layers=1), {}
+    cache = latentc.PagedCache(model, 256, 48, page_size=8)
+    replay = latentc.runtime.Replay(
+        cache, lambda step, ids: model(ids, **step.inputs()).logits, [], backend=without_inductor
+    )
+    for name in range(4):
+        cache.add(name)
+    with latentc.record() as reports:
+        for rows, width in [(2, 9), (3, 5), (4, 12)]:
+            replay_step(replay, model, histories, {name: tokens(width - name, width + name) for name in range(rows)})
+    assert [report.ops["kv_update"] for report in reports] == [2, 2] and not reports[1].declined
+    assert "[33, 8, 32]" in str(reports[1])
 
 
 @pytest.mark.models

@@ -13,15 +13,14 @@ from latentc.runtime import AttentionBuilder, Batch, IndexerBuilder, PersistentM
 from tests import families
 from tests.runtime.helpers import (
     DEVICES,
-    assert_logits,
     assert_same_bytes,
     model_of,
     needs_latent,
     padded,
     quiet,
+    replay_step,
     run_step,
     snapshot,
-    solo_logits,
     tokens,
     without_inductor,
 )  # fmt: skip
@@ -37,14 +36,6 @@ def serving(device, shapes, max_tokens=512, family="deepseek_v32", **compilation
         cache,
         lambda: Replay(cache, lambda step, ids: model(ids, **step.inputs()).logits, shapes, **compilation),
     )
-
-
-def replay_step(replay, model, histories, new):
-    logits = replay({name: len(row) for name, row in new.items()}, padded(new.values()))
-    assert len(logits) == len(new)
-    for row, (name, added) in zip(logits, new.items(), strict=True):
-        histories[name] = histories.get(name, []) + added
-        assert_logits(row[: len(added)], solo_logits(model, histories[name])[-len(added) :])
 
 
 @pytest.mark.parametrize("device", DEVICES)
