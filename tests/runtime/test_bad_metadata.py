@@ -21,11 +21,18 @@ READERS = {
     "sparse 8-bit": lambda: cases.attention_case((20, 40), [1, 3], selected=32, fp8=True, oracle=False)[0],
     "indexer 8-bit": lambda: cases.indexer_case((20, 40), [1, 3], fp8=True)[0],
 }
+# A real model's sizes, for which a card may have schedules of its own.
+FULL_SIZE = {
+    "dense": {},
+    "dense 8-bit": {"fp8": True},
+    "expanded": {"projected": (128, 128), "form": "expanded"},
+    "sparse": {"selected": 64},
+}
 MISTAKES = [
     ("block_table", lambda table: table + 7),
     ("block_table", lambda table: torch.full_like(table, HUGE)),
     ("block_table", lambda table: -2 - table),
-    ("key_end", lambda end: end + 48),
+    ("key_end", lambda end: end + 200),
     ("key_end", lambda end: torch.full_like(end, HUGE)),
     ("query_start_loc", lambda starts: starts * 1000),
     ("query_start_loc", lambda starts: starts.flip(0)),
@@ -36,7 +43,17 @@ MISTAKES = [
 @pytest.mark.parametrize("kind", READERS)
 def test_readers(runner, kind):
     """The interpreter traps any access out of bounds; on a GPU, the sanitizer does."""
-    op = READERS[kind]()
+    assert_named_or_contained(runner, READERS[kind]())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", FULL_SIZE)
+def test_readers_at_full_size(kind):
+    op, _ = cases.attention_case((20, 100), [1, 3], 64, 512, 64, 64, torch.bfloat16, oracle=False, **FULL_SIZE[kind])
+    assert_named_or_contained(cases.Runner("triton"), op)
+
+
+def assert_named_or_contained(runner, op):
     right = runner(op)
     for name, spoil in MISTAKES:
         bad = dataclasses.replace(op, **{name: spoil(getattr(op, name))})

@@ -191,7 +191,7 @@ def test_a_planted_row_is_retrieved_alike_eager_and_replayed(device, length, fp8
     cache = latentc.PagedCache(
         config, length + 1, fp8_attention=fp8, fp8_indexer=fp8, one_buffer=True, dtype=torch.bfloat16, device=device
     )
-    inputs = [drawn(1, 1, *shape) for shape in [(512,), (64,), (128,), (16, 576), (16, 128)]]
+    inputs = [drawn(1, 1, *shape) for shape in [(512,), (64,), (128,), (64, 576), (64, 128)]]
     with latentc.record() as reports:
         backend = "latentc" if device == "cuda" else without_inductor
         replay = Replay(cache, retrieve, [(2, 1)], inputs=[given[0, 0] for given in inputs], backend=backend)
@@ -214,7 +214,7 @@ def test_a_planted_row_is_retrieved_alike_eager_and_replayed(device, length, fp8
         stored = formats.dequantise(*formats.quantise(stored, formats.FP8_ROW), formats.FP8_ROW).bfloat16()
     for out, position in (eager, replayed):
         assert int(position) == planted
-        assert torch.equal(out, stored.expand(1, 16, 1, 512))
+        assert torch.equal(out, stored.expand(1, 64, 1, 512))
 
 
 @pytest.mark.parametrize("device", DEVICES)
