@@ -92,6 +92,20 @@ def _tidy(traced: fx.GraphModule, originals: Sequence[fx.Node]) -> None:
             node.meta["literal"] = constant.item()
 
 
+def _spell_out(node: fx.Node, constant: torch.Tensor) -> None:
+    """Back to the `torch.tensor` call that it came from, which puts its values into Inductor's cache key."""
+    graph = node.graph
+    with graph.inserting_before(node):
+        kind = {"dtype": constant.dtype, "device": constant.device}
+        values = graph.call_function(torch.tensor, (constant.tolist(),), kind)
+        shaped = graph.call_function(torch.reshape, (values, tuple(constant.shape)))
+    for user in node.replace_all_uses_with(shaped):
+        if user.target is torch.ops.aten.lift_fresh_copy.default:
+            user.replace_all_uses_with(shaped)
+            graph.erase_node(user)
+    graph.erase_node(node)
+
+
 def put_back(traced: fx.GraphModule, module: fx.GraphModule) -> None:
     """Replaces the body of `module`. Its own placeholders stay: they mark the static inputs that CUDA graphs need."""
     graph = module.graph
@@ -102,10 +116,10 @@ def put_back(traced: fx.GraphModule, module: fx.GraphModule) -> None:
             graph.erase_node(node)
     for node in traced.graph.find_nodes(op="get_attr"):
         constant = getattr(traced, node.target)
-        node.target = f"latentc{node.target}"
         if isinstance(constant, torch.Tensor):
-            module.register_buffer(node.target, constant)
+            _spell_out(node, constant)
         else:
+            node.target = f"latentc{node.target}"
             setattr(module, node.target, constant)
 
     # No result needs gradients, so the whole body runs without them. The mode it leaves behind stays the same.

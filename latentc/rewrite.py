@@ -10,7 +10,7 @@ from .dumps import Dump
 from .ir import IndexerTopk, Moe, Op, op_class
 from .ir.reader import Reader
 from .ir.verifier import nodes_of, verify
-from .lowering import LoweredOp, lower_graph
+from .lowering import LoweredOp, lower_graph, schedule_notes
 from .notes import notes_on
 from .options import Options
 from .passes import PIPELINE, Declined, Pass, run_passes
@@ -35,6 +35,7 @@ def rewrite(module: fx.GraphModule, options: Options, passes: Sequence[Pass] = P
     ):
         report.declined, lowered = _rewrite(module, anchor, options, passes, dump)
     report.rewrites = [Rewrite.of(op) for op in lowered if _is_counted(op.node)]
+    report.notes += schedule_notes(lowered)
     if dump is not None:
         dump.finish(report, {kernel for op in lowered for kernel in op.kernels})
     return report
@@ -66,7 +67,7 @@ def _rewrite(
         kinds = {node: "indexer" if op_class(node) is IndexerTopk else "attention" for node in nodes_of(graph, Reader)}
         kinds |= dict.fromkeys(nodes_of(graph, Moe), "experts")
         return declined + [Declined.at(node, kind, _NEEDS_GRADIENTS) for node, kind in kinds.items()], []
-    lowered = lower_graph(graph, options.kernels)
+    lowered = lower_graph(graph, options.kernels, options.check)
     verify(graph)
     if dump is not None:
         dump.graph("lowered", graph)

@@ -7,13 +7,14 @@ import torch
 from torch import fx
 
 from ..ir import MlaAttention, Op, bind
+from ..ir.attention import Attention
 from ..ir.op import named_arguments
 from ..ir.sizes import example_size
 from ..ir.verifier import nodes_of
 from ..kernels.launchers import RecordingLauncher
 from ..kernels.source import Kernel
 from ..kernels.targets import INTERPRETER, TARGETS, target_of
-from . import cost
+from . import cost, hopper
 from .dispatch import LOWERINGS, kernels_for, run_with
 
 
@@ -38,6 +39,13 @@ def lower_graph(graph: fx.Graph, kernels: str, checked: bool = False) -> list[Lo
         node.args, node.kwargs = (), named_arguments(node) | choices
         lowered.append(LoweredOp(node, choices["kernels"], choices.get("form"), _expected_kernels(bind(node))))
     return lowered
+
+
+def schedule_notes(lowered: list[LoweredOp]) -> list[str]:
+    """Why the attentions on a card cannot have its fastest schedules."""
+    cards = {bind(op.node).device for op in lowered if op.runs_on == "triton" and isinstance(bind(op.node), Attention)}
+    reasons = {hopper.obstacle(target_of(card)) for card in cards}
+    return [f"The portable schedules are used, not the Hopper ones: {reason}." for reason in reasons if reason]
 
 
 def _expected_kernels(op: Op) -> tuple[Kernel, ...]:

@@ -11,8 +11,9 @@ import torch
 
 import latentc
 from latentc.backend import backend
-from latentc.ir import torch_internals
+from latentc.ir import Op, torch_internals
 from latentc.options import Options
+from latentc.testing import check_rewrite
 from tests.passes.programs import operands, sdpa, spelt_out
 from tests.passes.test_cache_writes import arguments, index_copy, layer
 
@@ -124,6 +125,11 @@ def test_a_dump_folder_that_cannot_be_made(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(Exception, match="cannot write to dump_dir"):
         torch.compile(sdpa, backend="latentc", options={"dump_dir": tmp_path / "file"})(*operands())
+
+
+def test_the_check_option_reaches_every_op():
+    rewritten = check_rewrite(layer(index_copy), *arguments(), options={"check": True})
+    assert [call["checked"] for call in rewritten.calls(Op)] == [True] * 3
 
 
 def test_a_copy_of_the_backend_is_the_backend():
