@@ -127,9 +127,12 @@ def measure(name: str, backend: str, profile: bool) -> timing.Job:
         torch.cuda.empty_cache()
     yield
 
-    for _ in range(2 if workload.decode else 1):
+    # The card has been idle while others compiled, and its clock takes a while to rise.
+    warm_until = time.perf_counter() + 0.5
+    while time.perf_counter() < warm_until:
         logits = first_step(forward)
-    repeats = 50 if workload.decode else 3 if workload.context <= 32768 else 1
+        torch.cuda.synchronize()
+    repeats = 100 if workload.decode else 3 if workload.context <= 32768 else 1
     result["ms"] = timing.wall_milliseconds(lambda: forward(**arguments), repeats)
     result["extra_gib"] = (torch.cuda.max_memory_allocated() - resident) / 2**30
     if profile:

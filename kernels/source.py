@@ -15,7 +15,8 @@ import jinja2
 from .specs import Spec
 from .triton_internals import gluon_imports
 
-FEW_SPLITS, MOST_SPLITS = 8, 128
+# The merge takes the first of these that holds all of a row's splits.
+SPLIT_TILES = (8, 16, 32, 128)
 # Expanded keys and values are written in whole tiles of this many rows.
 EXPANDED_TILE = 128
 
@@ -33,7 +34,7 @@ _SKELETONS = jinja2.Environment(
 )
 _SKELETONS.filters["padded"] = padded
 _SKELETONS.globals.update(EXPANDED_TILE=EXPANDED_TILE)
-_SKELETONS.globals.update(LOG2E=math.log2(math.e), LN2=math.log(2), FEW_SPLITS=FEW_SPLITS, MOST_SPLITS=MOST_SPLITS)
+_SKELETONS.globals.update(LOG2E=math.log2(math.e), LN2=math.log(2), SPLIT_TILES=SPLIT_TILES)
 
 
 @dataclass(frozen=True, eq=False)

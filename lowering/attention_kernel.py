@@ -1,6 +1,7 @@
 """Launches the attention skeleton and, if the keys were split, the merge."""
 
 import contextlib
+import dataclasses
 import math
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from ..ir.attention import Attention
 from ..kernels.launchers import Launcher, TooLarge, needs_wide_offsets, strided
-from ..kernels.source import FEW_SPLITS, MOST_SPLITS, padded
+from ..kernels.source import SPLIT_TILES, padded
 from ..kernels.specs import MergeSpec, Paging, Schedule
 from . import hopper, operands, schedules
 from .schedules import ceil_div
@@ -80,7 +81,7 @@ def launch_attention(
         launcher.launch(spec, (programs, splits), everything)
         if splits > 1:
             merge = MergeSpec(schedule=schedules.MERGE, wide=wide, width=out.shape[-1], sinks=op.sinks is not None)
-            columns = merge.schedule.keys // (FEW_SPLITS if splits <= FEW_SPLITS else MOST_SPLITS)
+            columns = merge.schedule.keys // next(tile for tile in SPLIT_TILES if splits <= tile)
             grid = batch * tokens * heads, ceil_div(out.shape[-1], columns)
             launcher.launch(merge, grid, results | partials | {"tokens": tokens})
 
@@ -89,6 +90,8 @@ def launch_attention(
             return launch(*special)
     if value is None:
         best = schedules.decode_for(tokens * heads)
+        # Any slot of a selection may be padding.
+        best = dataclasses.replace(best, interior_loop=False) if slots else best
     else:
         best = schedules.GATHER_PER_HEAD if slots else schedules.PREFILL
     key_width = padded(width) + (0 if rope is None else padded(rope.shape[-1]))

@@ -48,6 +48,7 @@ def run_absorbed(
         attend(launcher, dataclasses.replace(piece, q=q, key_weight=None, value_weight=None), mixed, piece_lse)
         # A piece is whole sequences or part of one, so this is a view of the output.
         torch.bmm(_by_head(mixed), op.value_weight.mT, out=_by_head(piece_out))
+        del q, mixed  # before the next piece asks for its own
 
 
 def _by_head(rows: Tensor) -> Tensor:
@@ -90,6 +91,7 @@ def run_expanded(launcher: Launcher, op: Attention, out: Tensor, lse: Tensor, bi
                 bits=piece_bits,
                 whole_tiles=True,
             )
+            del expanded, value
 
 
 def _live_keys(op: Attention) -> tuple[Tensor, Tensor]:

@@ -13,7 +13,7 @@ from . import operands, schedules
 from .schedules import ceil_div
 
 _ROW_ALIGNMENT = 256  # a multiple of every tile of keys
-_SCORING_PROGRAMS_PER_MULTIPROCESSOR = 16
+_SCORING_PROGRAMS_PER_MULTIPROCESSOR = 32
 
 
 def lower_indexer_topk(op: IndexerTopk, launcher: Launcher) -> tuple[Tensor, Tensor]:
@@ -28,6 +28,7 @@ def lower_indexer_topk(op: IndexerTopk, launcher: Launcher) -> tuple[Tensor, Ten
         scratch = scores.new_empty((piece.q.shape[0] * piece.q.shape[1], width))
         _score(launcher, piece, scratch)
         select_topk(launcher, piece, scratch, *(output.flatten(0, 1) for output in outputs))
+        del scratch  # before the next piece asks for its own
     return scores, indices
 
 
@@ -74,10 +75,7 @@ def _score(launcher: Launcher, op: IndexerTopk, scratch: Tensor) -> None:
         splits = max(1, min(wanted // blocks, op.key_limit // (4 * schedule.keys)))
         launcher.launch(spec, (blocks, splits), arguments | {"blocks": blocks, "splits": splits})
 
-    page_size = None if op.block_table is None else op.cache.shape[1]
-    schedules.first_that_fits(
-        schedules.for_scores(min(2, op.q.shape[1]), op.q.shape[2], page_size, dtype.itemsize), launch
-    )
+    schedules.first_that_fits(schedules.for_scores(min(2, op.q.shape[1]), op.q.shape[2], dtype.itemsize), launch)
 
 
 def select_topk(launcher: Launcher, op: IndexerTopk, scores: Tensor, best_scores: Tensor, best_keys: Tensor) -> None:

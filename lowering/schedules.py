@@ -5,13 +5,13 @@ import functools
 from collections.abc import Callable, Iterator
 
 from ..kernels.launchers import TooLarge
-from ..kernels.source import MOST_SPLITS, padded
+from ..kernels.source import SPLIT_TILES, padded
 from ..kernels.specs import Schedule
 from ..kernels.targets import Target
 
 # Best first on an H200, in bf16 at DeepSeek's widths. `_shrinking` adapts them to other cards, dtypes and widths.
 DECODE = {
-    16: Schedule(rows=16, keys=64, warps=4, stages=3),
+    16: Schedule(rows=16, keys=64, warps=8, stages=3),
     32: Schedule(rows=32, keys=64, warps=8, stages=3),
     64: Schedule(rows=64, keys=64, warps=8, stages=2),
 }
@@ -19,7 +19,7 @@ PREFILL = Schedule(rows=128, keys=64, warps=8, stages=3, interior_loop=True)
 GATHER_PER_HEAD = Schedule(rows=16, keys=64, warps=4, stages=3)
 EXPAND = Schedule(rows=128, keys=128, warps=8, stages=3)
 SCORES_DECODE = Schedule(rows=1, keys=64, warps=4, stages=3)
-SCORES_PREFILL = Schedule(rows=2, keys=128, warps=4, stages=3)
+SCORES_PREFILL = Schedule(rows=4, keys=64, warps=4, stages=3)
 MERGE = Schedule(rows=1, keys=4096, warps=4)
 WRITE = Schedule(rows=4, keys=1, warps=4)
 SLOTS = Schedule(rows=256, keys=1, warps=4)
@@ -82,12 +82,10 @@ def decode_for(rows: int) -> Schedule:
 
 
 @functools.cache
-def for_scores(queries: int, heads: int, page_size: int | None, itemsize: int) -> tuple[Schedule, ...]:
+def for_scores(queries: int, heads: int, itemsize: int) -> tuple[Schedule, ...]:
     best = SCORES_DECODE if queries == 1 or padded(heads) > 64 else SCORES_PREFILL
     if itemsize == 4:
         best = dataclasses.replace(best, rows=1, keys=32, stages=2)
-    if page_size is not None and page_size % best.keys and page_size % 64 == 0:
-        best = dataclasses.replace(best, keys=64)
     return tuple(_shrinking(best, lambda _: True, least_rows=1))
 
 
@@ -116,4 +114,4 @@ def split_count(programs: int, tiles: int, multiprocessors: int) -> int:
         waves = ceil_div(programs * splits, multiprocessors)
         return waves * (ceil_div(tiles, splits) + 3) + 3 * (splits > 1)
 
-    return min(range(1, max(1, min(MOST_SPLITS, tiles, 4 * multiprocessors // programs)) + 1), key=duration)
+    return min(range(1, max(1, min(SPLIT_TILES[-1], tiles, 4 * multiprocessors // programs)) + 1), key=duration)

@@ -11,12 +11,14 @@ from .match_attention import match_attention, match_sparse_attention
 from .match_indexer import match_indexer
 from .merge_cache_writes import merge_cache_writes
 from .protect_searchsorted import protect_searchsorted
+from .real_rotation import real_rotation
 from .share_metadata import share_metadata
 from .split_cache_writes import split_cache_writes
 
 PIPELINE: tuple[Pass, ...] = (
     assemble_cat,
     functionalise_locals,
+    real_rotation,
     *parallel.EARLY_PASSES,
     match_sparse_attention,
     match_attention,

@@ -33,6 +33,7 @@ DENSE = {
     "bool mask": dict(mask="bool", queries=2),
     "mask only at holes": dict(mask="holes", queries=4, dtype=BF16),
     "additive mask": dict(mask="additive", queries=2),
+    "additive mask, bf16": dict(mask="additive", queries=2, dtype=BF16),
     "mask per head": dict(mask="per head"),
     "sinks": dict(sinks=True, lengths=(300, 0)),
     "sinks, no split": dict(sinks=True, lengths=(9, 0)),

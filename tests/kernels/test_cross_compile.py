@@ -58,6 +58,7 @@ SMALLEST_ARCH = {
     "96+24, 20 heads": attention(latent=96, rope=24, heads=20, page_size=16, dtype=torch.float16),
     "32+8, 96 heads": attention(latent=32, rope=8, heads=96, sinks=True, softcap=3.0, mask="additive"),
     "fp32, 1 head": attention(heads=1, dtype=torch.float32),
+    "fp32, additive mask": attention(latent=32, rope=16, dtype=torch.float32, mask="additive", queries=2),
     "ragged": attention(queries=[3], heads=16),
     "prefill, 192+64 and 256": attention(**PREFILL | dict(projected=(192, 256)), fp8=True, mask="bool"),
     "sparse by masking": attention(**PREFILL, selected=64),

@@ -16,7 +16,7 @@ PREFILL = dict(projected=(128, 128), form="expanded", heads=3, queries=300, leng
 CASES = {
     "decode": {},
     "one buffer, fp16": dict(one_buffer=True, heads=128, dtype=torch.float16),
-    "contiguous, no split": dict(page_size=None, lengths=(300,) * 70, heads=128),
+    "contiguous, no split": dict(page_size=None, lengths=(300,) * 9, queries=8, heads=128),
     "many splits": dict(lengths=(9000,), page_size=128, sinks=True),
     "drafts, left padding": dict(heads=16, queries=3, left_pad=70, sinks=True, softcap=2.0, lengths=(100, 50)),
     "ragged, holes": dict(heads=40, queries=[1, 9, 0, 2], mask="holes"),
@@ -26,7 +26,7 @@ CASES = {
     "8-bit": dict(fp8=True),
     "sparse": dict(selected=500, queries=2),
     "sparse, additive mask": dict(selected=200, mask="additive", page_size=None, heads=128),
-    "sparse, 8-bit": dict(selected=500, fp8=True, lengths=(700,) * 70, heads=128),
+    "sparse, 8-bit": dict(selected=500, fp8=True, lengths=(600,), queries=70, heads=128),
     "prefill": PREFILL,
     "prefill, no split": PREFILL | dict(heads=32, left_pad=140, sinks=True, page_size=None),
     "prefill, ragged, holes": PREFILL | dict(queries=[200, 1, 20], mask="holes", dtype=torch.float16),

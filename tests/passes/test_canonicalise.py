@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from latentc.passes import assemble_cat, functionalise_locals, match_attention, share_metadata
+from latentc.passes import assemble_cat, functionalise_locals, match_attention, real_rotation, share_metadata
 from latentc.testing import check_rewrite
 from tests.passes.programs import assert_matches, operands, sdpa, targets
 
@@ -87,3 +87,23 @@ def test_random_numbers_are_not_shared():
 
 def test_a_disabled_pass_does_not_run():
     assert not check_rewrite(sdpa, *operands(), options={"disable": ["match_attention"]}).ops
+
+
+def rotated(rotation):
+    def rotate(x, angles):
+        return torch.view_as_real(torch.view_as_complex(x.view(2, 5, 3, 2)) * rotation(angles)).flatten(2)
+
+    return rotate
+
+
+@pytest.mark.parametrize(
+    ("rotation", "left"),
+    [
+        (lambda angles: (torch.polar(torch.ones_like(angles), angles) * 1.5).unsqueeze(0), set()),
+        (lambda angles: torch.complex(angles, angles + 1).sqrt(), {"complex"}),
+        (lambda angles: torch.complex(angles, angles + 1).conj(), {"complex", "view_as_complex"}),
+    ],
+)
+def test_a_complex_rotation_becomes_real_arithmetic(rotation, left):
+    ops = ops_after(rotated(rotation), real_rotation, torch.randn(2, 5, 6), torch.randn(5, 3))
+    assert {"view_as_complex", "polar", "complex"} & set(ops) == left
