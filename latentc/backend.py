@@ -15,6 +15,7 @@ from .report import Report, publish
 from .rewrite import rewrite
 
 NAME = "latentc"
+_STRICT_ABOUT = ("attention", "indexer", "graph")
 
 
 class DeclinedWarning(UserWarning):
@@ -41,13 +42,17 @@ class Backend:
     ) -> Callable[..., Any]:
         parsed = Options.parse(mode, options)
         report = rewrite(module, parsed)
-        publish(report)
-        announce(report, parsed.strict)
+        if parsed.strict and any(declined.what in _STRICT_ABOUT for declined in report.declined):
+            raise DeclinedError(_describe(Counter(report.declined)))
         settings = parsed.inductor_settings()
         if any(parsed.check or op.runs_on != "triton" for op in report.rewrites):
             # Checks, references and the interpreter read values on the host, which a CUDA graph cannot capture.
             settings["triton.cudagraphs"] = False
-        return internals.compile_with_inductor(module, inputs, settings)
+        compiled = internals.compile_with_inductor(module, inputs, settings)
+        # Only now: Inductor may send Dynamo back to trace the same frame again.
+        publish(report)
+        _warn_once(report)
+        return compiled
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset()`."""
@@ -59,10 +64,8 @@ class Backend:
         return self
 
 
-def announce(report: Report, strict: bool) -> None:
+def _warn_once(report: Report) -> None:
     counts = Counter(report.declined)
-    if strict and any(declined.what in ("attention", "indexer", "graph") for declined in counts):
-        raise DeclinedError(_describe(counts))
     news = Counter({declined: count for declined, count in counts.items() if declined not in _warned})
     if news:
         _warned.update(news)
