@@ -106,7 +106,6 @@ class HopperLatentSpec(AttentionSpec):
 
     bulk_copies: bool  # whole tiles by TMA, rather than row by row
     registers: tuple[int, int]  # of an accumulating thread, and of a copying one
-    prefetch: int = 0  # how many tiles ahead to ask the L2 cache for
 
     @property
     def name(self) -> str:
@@ -119,8 +118,6 @@ class HopperPrefillSpec(AttentionSpec):
 
     skeleton = "hopper_prefill"
     gluon = True
-
-    take_turns: bool = True
 
     @property
     def name(self) -> str:

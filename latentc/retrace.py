@@ -96,7 +96,7 @@ def _spell_out(node: fx.Node, constant: torch.Tensor) -> None:
     """Back to the `torch.tensor` call that it came from, which puts its values into Inductor's cache key."""
     graph = node.graph
     with graph.inserting_before(node):
-        kind = {"dtype": constant.dtype, "device": constant.device}
+        kind: dict[str, Any] = {"dtype": constant.dtype, "device": constant.device}
         values = graph.call_function(torch.tensor, (constant.tolist(),), kind)
         shaped = graph.call_function(torch.reshape, (values, tuple(constant.shape)))
     for user in node.replace_all_uses_with(shaped):

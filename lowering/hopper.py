@@ -19,11 +19,9 @@ from .schedules import ceil_div
 TILE = 64
 # With fewer rows than this, most of a 64-row product is padding and the portable kernel is as fast.
 LEAST_ROWS = 33
-PREFETCH = 2
 # Registers of an accumulating and of a copying thread. The scoring thread gets what is left of 512.
 REGISTERS = {"bulk": (168, 40), "rows": (160, 72), "8-bit rows": (160, 104)}
 PREFILL = Schedule(rows=128, keys=EXPANDED_TILE, stages=2)
-TAKE_TURNS = True
 
 
 class Variant(NamedTuple):
@@ -75,9 +73,7 @@ def choose(
             f"{name}_tiles": tile_descriptor(cache, shape, cache.stride(1), tile),
             f"{name}_page_rows": page_rows,
         }
-    # A prefetch takes in the gaps between rows too.
-    prefetch = PREFETCH if 2 * op.cache.stride(1) <= row_bytes else 0
-    spec = functools.partial(HopperLatentSpec, bulk_copies=True, registers=REGISTERS["bulk"], prefetch=prefetch)
+    spec = functools.partial(HopperLatentSpec, bulk_copies=True, registers=REGISTERS["bulk"])
     return schedule, Variant(spec, arguments)
 
 
@@ -112,4 +108,4 @@ def _prefill(op: Attention, rope: Tensor | None, value: Tensor) -> tuple[Schedul
         if cache is not None:
             shape, tile = (cache.shape[0] * page_rows, cache.stride(1)), (PREFILL.keys, cache.shape[-1])
             arguments[f"{name}_tiles"] = tile_descriptor(cache, shape, cache.stride(1), tile)
-    return PREFILL, Variant(functools.partial(HopperPrefillSpec, take_turns=TAKE_TURNS), arguments)
+    return PREFILL, Variant(HopperPrefillSpec, arguments)

@@ -11,7 +11,7 @@ from ..kernels.targets import Target
 
 # Best first on an H200, in bf16 at DeepSeek's widths. `_shrinking` adapts them to other cards, dtypes and widths.
 DECODE = {
-    16: Schedule(rows=16, keys=64, warps=8, stages=3),
+    16: Schedule(rows=16, keys=64, warps=4, stages=3, interior_loop=True),
     32: Schedule(rows=32, keys=64, warps=8, stages=3),
     64: Schedule(rows=64, keys=64, warps=8, stages=2),
 }

@@ -17,7 +17,7 @@ def real_rotation(graph: fx.Graph, context: Context) -> None:
             continue
         if not any(map(writes.to, product.all_input_nodes)):
             build = Builder(node)
-            (a, b), (c, d) = (_parts(build, factor, writes) for factor in product.args)  # type: ignore[arg-type]
+            (a, b), (c, d) = (_parts(build, factor, writes) for factor in product.args)
             # (a + bi)(c + di), with both parts side by side in a last dimension of 2.
             is_real = build.eq(build.arange(2, device=value(node).device), 0)
             a, b, c, d = (build.unsqueeze(part, -1) for part in (a, b, c, d))
