@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -71,6 +72,9 @@ def cross_compile(function: Any, arch: int, arguments: dict[str, Any], options: 
 
 def interpret(function: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> None:
     tensors = [value for value in arguments.values() if isinstance(value, torch.Tensor)]
+    if gluon_obstacle() is None:
+        # Gluon copies Triton's builtins when it is first imported, which must not happen while they are patched.
+        importlib.import_module("triton.experimental.gluon.nvidia.hopper")
     with _INTERPRETING, _mended_interpreter(tensors), np.errstate(all="ignore"):
         interpreter.GridExecutor(_rewritten(function.fn), list(arguments), grid)(*arguments.values())
 

@@ -9,7 +9,7 @@ from torch import fx
 from .dumps import Dump
 from .ir import IndexerTopk, Moe, Op, op_class
 from .ir.reader import Reader
-from .ir.verifier import nodes_of, verify
+from .ir.verifier import VerificationError, nodes_of, verify
 from .lowering import LoweredOp, lower_graph, schedule_notes
 from .notes import notes_on
 from .options import Options
@@ -54,13 +54,16 @@ def _rewrite(
 ) -> tuple[list[Declined], list[LoweredOp]]:
     try:
         traced = retrace(module)
+        graph = traced.graph
+        if dump is not None:
+            dump.graph("traced", graph)
+        declined = run_passes(graph, passes, options.disable, dump.graph if dump else None).declined
+    except VerificationError:
+        raise
     except Exception as error:
-        reason = f"it could not be traced to ATen ops ({type(error).__name__}: {str(error).partition(chr(10))[0]})"
-        return [Declined.at(anchor, "graph", reason)], []
-    graph = traced.graph
-    if dump is not None:
-        dump.graph("traced", graph)
-    declined = run_passes(graph, passes, options.disable, dump.graph if dump else None).declined
+        # So far only a copy has been touched, so Inductor can still take the original.
+        summary = f"{type(error).__name__}: {error}".splitlines()[0]
+        return [Declined.at(anchor, "graph", f"tracing or rewriting it failed ({summary})")], []
     if not any(map(_is_counted, nodes_of(graph, Op))):
         return declined, []
     if needs_gradients(module):

@@ -13,6 +13,7 @@ import latentc
 from latentc.backend import backend
 from latentc.ir import Op, torch_internals
 from latentc.options import Options
+from latentc.passes import PIPELINE
 from latentc.testing import check_rewrite
 from tests.passes.programs import operands, sdpa, spelt_out
 from tests.passes.test_cache_writes import arguments, index_copy, layer
@@ -130,6 +131,15 @@ def test_a_dump_folder_that_cannot_be_made(tmp_path):
 def test_the_check_option_reaches_every_op():
     rewritten = check_rewrite(layer(index_copy), *arguments(), options={"check": True})
     assert [call["checked"] for call in rewritten.calls(Op)] == [True] * 3
+
+
+def test_a_pass_that_crashes_leaves_the_graph_as_it_was():
+    def crash(graph, context):
+        raise KeyError("surprise")
+
+    rewritten = check_rewrite(sdpa, *operands(), passes=[*PIPELINE, crash])
+    assert not rewritten.ops
+    assert "KeyError: 'surprise'" in rewritten.declined[0].reason
 
 
 def test_a_copy_of_the_backend_is_the_backend():

@@ -1,6 +1,8 @@
 """The warp-specialised schedules: when they are picked, that they build, and on sm_90 that they are right."""
 
 import dataclasses
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -70,6 +72,16 @@ def test_builds_within_shared_memory(name):
     compiler = CrossCompiler(TARGETS[90])
     run_with(attention_case(**V3 | CASES[name], oracle=False)[0], compiler)
     assert is_special(launch.kernel.spec.name for launch in compiler.launches)
+
+
+def test_interpreting_first_leaves_gluon_usable():
+    script = (
+        "import torch, latentc; "
+        "latentc.ops.cache_slots(torch.zeros(1, 1).long(), [], 4, kernels='interpret'); "
+        "from triton.experimental.gluon import language; "
+        "assert 'interpreter' not in language.program_id.__wrapped__.__code__.co_filename"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_unaligned_rows_take_the_portable_schedule():

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from latentc.ir import CacheSlots, MlaAttention, RankSelection, SparseAttention
+from latentc.ir.reader import Reader
 from latentc.testing import Rewritten
 from tests import families
 from tests.models.stepping import CAPACITY, compare_steps, new_cache
@@ -50,6 +51,7 @@ def test_every_layer_matches(family, attention, cache, steps, left_pad, dynamic)
         # A DynamicCache grows by its own `cat`; only 5.27's indexer writes into it.
         assert writes == LAYERS + indexers if cache == "static" else writes in (0, indexers)
     assert not compiled.calls(RankSelection)
+    assert left_pad or all(call.get("mask") is None for call in compiled.calls(Reader)), "bounds alone should do"
     if cache == "static":
         assert len(compiled.calls(CacheSlots)) == 1 + bool(indexers)
     if dynamic:
