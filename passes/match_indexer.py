@@ -17,7 +17,7 @@ from .analysis.lineage import nearest_products
 from .analysis.materialise import Materialiser
 from .analysis.scores import Scores, emit_mask, parse_scores
 from .analysis.tracer import Tracer
-from .graph import Decline, Writes, arguments, descendants, is_pure, number, op_name, value
+from .graph import Decline, Writes, arguments, descendants, is_pure, number, op_name, shape, value
 from .manager import Context
 
 
@@ -144,6 +144,8 @@ def _check_hidden_scores(node: fx.Node, scores: Scores) -> None:
 
 def _with_mask_values(build: Materialiser, scores: fx.Node, indices: fx.Node, mask: fx.Node, fill: float) -> fx.Node:
     """A key that an additive mask hides has the mask's value as its score."""
-    added = build.cast(build.take_along_dim(build.select(mask, 2, 0), indices, 2), value(scores).dtype)
+    # Not `take_along_dim`, which would hold every symbolic size at its present value.
+    rows = build.expand(build.select(mask, 2, 0), [*shape(indices)[:2], -1])
+    added = build.cast(build.gather(rows, 2, indices), value(scores).dtype)
     hidden = build.logical_and(build.eq(scores, fill), build.le(added, hiding_threshold(value(mask).dtype)))
     return build.where(hidden, build.clamp_min(added, fill), scores)

@@ -158,3 +158,13 @@ def test_a_full_cache_is_an_error_that_changes_nothing():
     with pytest.raises(ValueError, match=f"position {S} is out of bounds for a cache of {S} tokens"):
         Rewritten(counted_layers)(*args)
     torch.testing.assert_close(list(args), before, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("write", [index_copy, index_put, scatter])
+def test_no_length_is_guarded(write):
+    rewritten = Rewritten(layer(write), dynamic=True)
+    for batch, tokens, keys in [(2, 3, 11), (5, 7, 40)]:
+        args = *operands(batch, tokens, keys), torch.randn(batch, tokens, LATENT + ROPE), torch.arange(tokens) + 2
+        want = layer(write)(*(tensor.clone() for tensor in args))
+        torch.testing.assert_close(rewritten(*args), want, atol=1e-4, rtol=1e-4)
+    assert [report.ops for report in rewritten.reports] == [ONE_LAYER]

@@ -106,3 +106,22 @@ def test_a_mask_changed_between_layers_is_reduced_again():
         return first, sdpa(q, latent, rope, weight, mask)
 
     assert_matches(two_layers, *operands(), causal().clone(), ops={"mla_attention": 2})
+
+
+@pytest.mark.parametrize("kind", ["additive input", "padding", "packed"])
+def test_no_length_is_guarded(kind):
+    def attend(given, *args):
+        if kind == "packed":
+            segment = (~given[:, 0, 0]).cumsum(-1)
+            given = (segment[:, -args[0].shape[2] :, None] == segment[:, None])[:, None]
+        return sdpa(*args, given)
+
+    rewritten = Rewritten(attend, dynamic=True)
+    for batch, queries, keys in [(2, 3, 11), (5, 7, 40)]:
+        visible = torch.rand(batch, 1, queries if kind == "additive input" else 1, keys) > 0.2
+        args = (
+            torch.where(visible, 0.0, LOWEST) if kind == "additive input" else visible,
+            *operands(batch, queries, keys),
+        )
+        torch.testing.assert_close(rewritten(*args), attend(*args), atol=1e-4, rtol=1e-4)
+    assert [report.ops for report in rewritten.reports] == [{"mla_attention": 1}]
