@@ -3,6 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 OLDEST := $(VENV)/oldest-transformers
+# Plugins are named, because the pinned huggingface_hub has one that the older release lacks.
+PYTEST := OMP_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/python -m pytest -q -p xdist.plugin \
+	-n logical --maxprocesses 8 --dist worksteal
 
 .PHONY: demo test test-oldest lint
 
@@ -10,11 +13,11 @@ demo: $(READY)
 	$(BIN)/python -m latentc.demo
 
 test: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n logical --maxprocesses 8 --dist worksteal
+	$(PYTEST)
 
 # The model tests once more, with the oldest supported transformers laid over the pinned one.
 test-oldest: $(OLDEST)/.ready
-	OMP_NUM_THREADS=1 PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -m pytest -q -n logical --maxprocesses 8 --dist worksteal -m models
+	PYTHONPATH=$(abspath $(OLDEST)) $(PYTEST) -m models
 
 lint: $(READY)
 	$(BIN)/ruff check .
