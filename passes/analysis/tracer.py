@@ -159,7 +159,7 @@ class Tracer:
 
     def _step(self, access: Access) -> Access | None:
         node, name = access.node, op_name(access.node)
-        if name not in VIEWS and name not in CONCATENATIONS:
+        if name not in VIEWS and name not in CONCATENATIONS and name != "index":
             return None
         source = self._source(access, name)
         if source is None or not is_pure(node):
@@ -171,6 +171,8 @@ class Tracer:
         node, index = access.node, access.index
         if name in CONCATENATIONS:
             return self._through_cat(access)
+        if name == "index":
+            return self._through_index(access)
         source: Any = node.args[0]
         if name == "getitem":
             return self._through_split(access) if op_name(source) in SPLITS else None
@@ -210,6 +212,34 @@ class Tracer:
         return (
             size + position if self.prover.at_most(position, -1) and self.prover.at_most(0, size + position) else None
         )
+
+    def _through_index(self, access: Access) -> Access | None:
+        """Indexing every dimension by a range, as mask builders do, only rearranges."""
+        source, indices = arguments(access.node).values()
+        if len(indices) != value(source).ndim or not all(
+            i is not None and value(i).dtype == torch.int64 for i in indices
+        ):
+            return None
+        located = []
+        for tensor, size in zip(indices, shape(source), strict=True):
+            index = self._as_range(self.operand(access.index, tensor))
+            if index is None or not (
+                self.prover.at_most(0, index.offset) and self.prover.at_most(index.largest, size - 1)
+            ):
+                return None
+            located.append(index)
+        return Access(source, tuple(located))
+
+    def _as_range(self, access: Access) -> Index | None:
+        access = self.look(access)
+        name = self.computed_by(access)
+        given = arguments(access.node) if name in ("arange", "add") else {}
+        if name == "arange" and given.get("step", 1) == 1 and number(given.get("start", 0)).is_integer:
+            return access.index[0].plus(number(given.get("start", 0)))
+        if name == "add" and given["alpha"] == 1 and not is_tensor(given["other"]):
+            inner = self._as_range(Access(given["self"], access.index))
+            return inner and inner.plus(number(given["other"]))
+        return None
 
     def _through_split(self, access: Access) -> Access:
         split: Any = access.node.args[0]

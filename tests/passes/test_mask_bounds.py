@@ -23,6 +23,12 @@ def packed(length):
     return (segment[:, -Q:, None] == segment[:, None])[:, None] & causal()
 
 
+def packed_by_indexing(length):
+    segment = (key() % length == 0).expand(B, S).cumsum(1)
+    batch = torch.arange(B)[:, None, None, None]
+    return segment[batch, position(S - Q)] == segment[batch, key()]
+
+
 RANGES = {
     "causal from a counter": lambda length: key() <= position(length),
     "reversed and negated": lambda length: ~(position(length) < key()),
@@ -33,6 +39,7 @@ RANGES = {
     "triu of -inf": lambda length: torch.full((S, S), -math.inf).triu(1)[-Q:],
     "a length per sequence": lambda length: key() < (length + torch.arange(B))[:, None, None, None],
     "packed sequences": packed,
+    "packed sequences, by indexing": packed_by_indexing,
 }
 
 
