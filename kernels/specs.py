@@ -92,9 +92,10 @@ class AttentionSpec(ComputeSpec):
 
     @property
     def name(self) -> str:
+        prefix = "hopper_" if self.gluon else ""
         if self.paging.addressing == "slots":
-            return "gathered_attention"
-        return "split_decode" if self.value is None else "causal_prefill"
+            return f"{prefix}gathered_attention"
+        return f"{prefix}split_decode" if self.value is None else f"{prefix}causal_prefill"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,10 +108,6 @@ class HopperLatentSpec(AttentionSpec):
     bulk_copies: bool  # whole tiles by TMA, rather than row by row
     registers: tuple[int, int]  # of an accumulating thread, and of a copying one
 
-    @property
-    def name(self) -> str:
-        return f"hopper_{super().name}"
-
 
 @dataclass(frozen=True, kw_only=True)
 class HopperPrefillSpec(AttentionSpec):
@@ -118,10 +115,6 @@ class HopperPrefillSpec(AttentionSpec):
 
     skeleton = "hopper_prefill"
     gluon = True
-
-    @property
-    def name(self) -> str:
-        return f"hopper_{super().name}"
 
 
 @dataclass(frozen=True, kw_only=True)

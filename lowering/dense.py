@@ -10,7 +10,7 @@ from torch import Tensor
 from ..ir import formats
 from ..ir.attention import Attention, MlaAttention
 from ..kernels.launchers import Launcher, needs_wide_offsets, strided
-from ..kernels.source import EXPANDED_TILE, padded
+from ..kernels.source import padded
 from ..kernels.specs import ExpandSpec, Schedule
 from . import cost, operands, schedules
 from .attention_kernel import launch_attention
@@ -55,12 +55,8 @@ def _by_head(rows: Tensor) -> Tensor:
     return rows.flatten(0, 1).transpose(0, 1)
 
 
-def _expanded_rows(op: Attention) -> int:
-    return EXPANDED_TILE * ceil_div(op.key_limit, EXPANDED_TILE)
-
-
 def _expanded_bytes_per_head(op: Attention) -> int:
-    return _expanded_rows(op) * (op.q.shape[3] + op.value_width) * op.q.itemsize
+    return operands.expanded_rows(op.key_limit) * (op.q.shape[3] + op.value_width) * op.q.itemsize
 
 
 def can_expand(op: Attention) -> bool:
@@ -115,7 +111,11 @@ def _expand_heads(
 ) -> tuple[Attention, Tensor]:
     assert op.key_weight is not None and op.value_weight is not None
     rope = operands.typed_rope(op.rope_cache, op.cache_format)
-    rope_copy = None if rope is None else op.q.new_empty((op.sequence_count, _expanded_rows(op), op.rope_width))
+    rope_copy = (
+        None
+        if rope is None
+        else op.q.new_empty((op.sequence_count, operands.expanded_rows(op.key_limit), op.rope_width))
+    )
     expanded = dataclasses.replace(
         op,
         q=op.q[:, :, group],
@@ -139,7 +139,7 @@ def _project(
     rope_copy: Tensor | None = None,
 ) -> Tensor:
     heads, width, latent = weight.shape
-    out = op.q.new_empty((op.sequence_count, _expanded_rows(op), heads, width))
+    out = op.q.new_empty((op.sequence_count, operands.expanded_rows(op.key_limit), heads, width))
     arguments = {
         **operands.cache_arguments("content", op.cache),
         **operands.cache_arguments("rope", rope),
@@ -165,7 +165,12 @@ def _project(
             depth=min(128 // op.q.itemsize, padded(latent)),
             paging=operands.paging_of(op, schedule.keys),
         )
-        programs = op.sequence_count * _expanded_rows(op) // schedule.keys * ceil_div(heads * width, schedule.rows)
+        programs = (
+            op.sequence_count
+            * operands.expanded_rows(op.key_limit)
+            // schedule.keys
+            * ceil_div(heads * width, schedule.rows)
+        )
         launcher.launch(spec, (programs,), arguments)
 
     schedules.first_that_fits(schedules.for_expansion(op.q.itemsize), launch)

@@ -14,7 +14,7 @@ from ..kernels.source import EXPANDED_TILE
 from ..kernels.specs import AttentionSpec, HopperLatentSpec, HopperPrefillSpec, Schedule
 from ..kernels.targets import Target
 from ..kernels.triton_internals import gluon_obstacle, tile_descriptor
-from .schedules import ceil_div
+from .operands import expanded_rows
 
 TILE = 64
 # With fewer rows than this, most of a 64-row product is padding and the portable kernel is as fast.
@@ -102,7 +102,7 @@ def _prefill(op: Attention, rope: Tensor | None, value: Tensor) -> tuple[Schedul
     # The output leaves through the query's buffer.
     if op.q.shape[3] != value.shape[3] or value.shape[3] not in (64, 128):
         return None
-    page_rows = EXPANDED_TILE * ceil_div(op.cache.shape[1], EXPANDED_TILE)
+    page_rows = expanded_rows(op.cache.shape[1])
     arguments: Arguments = {"page_rows": page_rows}
     for name, cache in {"key": op.cache, "value": value, "rope": rope}.items():
         if cache is not None:

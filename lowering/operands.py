@@ -10,6 +10,7 @@ from torch import Tensor
 from ..ir import formats
 from ..ir.reader import Reader, hiding_threshold
 from ..kernels.launchers import Arguments, strided
+from ..kernels.source import EXPANDED_TILE
 from ..kernels.specs import Field, Paging, Visibility
 from .schedules import ceil_div
 
@@ -25,6 +26,11 @@ def precision(dtype: torch.dtype) -> dict[str, Any]:
     """The spec fields for products in `dtype`. fp32 follows torch's TF32 setting."""
     tf32 = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
     return {"dtype": str(dtype).removeprefix("torch."), "tf32": tf32}
+
+
+def expanded_rows(keys: int) -> int:
+    """The rows that a sequence takes up in the scratch of expanded keys, which holds whole tiles."""
+    return EXPANDED_TILE * ceil_div(keys, EXPANDED_TILE)
 
 
 def field_of(cache: Tensor, width: int, cache_format: str = formats.PLAIN) -> Field:

@@ -4,7 +4,6 @@ import copy
 import subprocess
 import sys
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
@@ -18,7 +17,6 @@ from latentc.testing import check_rewrite
 from tests.passes.programs import operands, sdpa, spelt_out
 from tests.passes.test_cache_writes import arguments, index_copy, layer
 
-ROOT = Path(__file__).parent.parent
 UNRECOGNISED = spelt_out(lambda scores: scores * scores)
 
 

@@ -144,10 +144,10 @@ def _linear(tracer: Tracer, operand: Any, key: Sequence[Axis]) -> Linear | None:
         return None
     if not access.varies_along(key):
         return Linear(0, [(1, access)])
+    if (counted := tracer.as_range(access)) is not None:
+        return Linear.of(counted, key)
     name = tracer.computed_by(access)
     given = arguments(access.node) if name else {}
-    if name == "arange" and given.get("step", 1) == 1 and number(given.get("start", 0)).is_integer:
-        return Linear.of(access.index[0].plus(number(given.get("start", 0))), key)
     if name in ("add", "sub", "rsub") and given["alpha"] == 1:
         first, second = (_linear(tracer, tracer.argument(access, given[side]), key) for side in ("self", "other"))
         if first is not None and second is not None:

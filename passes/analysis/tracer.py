@@ -222,7 +222,7 @@ class Tracer:
             return None
         located = []
         for tensor, size in zip(indices, shape(source), strict=True):
-            index = self._as_range(self.operand(access.index, tensor))
+            index = self.as_range(self.operand(access.index, tensor))
             if index is None or not (
                 self.prover.at_most(0, index.offset) and self.prover.at_most(index.largest, size - 1)
             ):
@@ -230,14 +230,15 @@ class Tracer:
             located.append(index)
         return Access(source, tuple(located))
 
-    def _as_range(self, access: Access) -> Index | None:
+    def as_range(self, access: Access) -> Index | None:
+        """The values of an integer `access` that counts up in steps of 1."""
         access = self.look(access)
         name = self.computed_by(access)
         given = arguments(access.node) if name in ("arange", "add") else {}
         if name == "arange" and given.get("step", 1) == 1 and number(given.get("start", 0)).is_integer:
             return access.index[0].plus(number(given.get("start", 0)))
         if name == "add" and given["alpha"] == 1 and not is_tensor(given["other"]):
-            inner = self._as_range(Access(given["self"], access.index))
+            inner = self.as_range(Access(given["self"], access.index))
             return inner and inner.plus(number(given["other"]))
         return None
 
