@@ -5,7 +5,6 @@ filled StaticCache under mode="reduce-overhead".
 """
 
 import argparse
-import inspect
 import json
 import sys
 import time
@@ -18,6 +17,7 @@ import transformers
 from torch import Tensor
 
 import latentc
+from latentc.hf import CACHE_KEYWORD
 
 from . import timing
 
@@ -67,10 +67,6 @@ def tokens(batch: int, length: int) -> Tensor:
     return torch.randint(1000, (batch, length), device="cuda")
 
 
-def cache_keyword(model: Any) -> str:
-    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-
-
 def _state(cache: Any) -> Iterator[Tensor]:
     for layer in cache.layers:
         for held in vars(layer).values():
@@ -86,7 +82,7 @@ def set_length(cache: Any, length: int) -> None:
 def filled_cache(model: Any, workload: Workload) -> Any:
     """Rows of unit variance, like the normalised latents of a real prompt."""
     cache = transformers.StaticCache(config=model.config, max_cache_len=workload.context)
-    model(tokens(workload.batch, 1), **{cache_keyword(model): cache})
+    model(tokens(workload.batch, 1), **{CACHE_KEYWORD: cache})
     for rows in _state(cache):
         if rows.is_floating_point():
             rows.normal_()
@@ -104,7 +100,7 @@ def measure(name: str, backend: str, profile: bool) -> timing.Job:
     if cache is None:
         arguments = dict(input_ids=tokens(workload.batch, workload.context), use_cache=False, logits_to_keep=1)
     else:
-        arguments = {"input_ids": tokens(workload.batch, 1), cache_keyword(model): cache}
+        arguments = {"input_ids": tokens(workload.batch, 1), CACHE_KEYWORD: cache}
 
     def first_step(forward: Any) -> Tensor:
         if cache is not None:

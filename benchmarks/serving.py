@@ -17,6 +17,7 @@ import torch
 import transformers
 
 import latentc
+from latentc.hf import CACHE_KEYWORD
 from latentc.runtime import AttentionBuilder, Batch, Replay
 
 from . import models, timing
@@ -64,7 +65,7 @@ def decode(name: str, way: str, stretch: int) -> timing.Job:
             cache.rollback(request, tokens - length)
         cache.select(range(batch))
 
-    arguments, counts = {models.cache_keyword(model): cache}, dict.fromkeys(range(batch), 1)
+    arguments, counts = {CACHE_KEYWORD: cache}, dict.fromkeys(range(batch), 1)
     with latentc.record() as reports:
         if way == "replay":
             replay = Replay(cache, lambda step, ids: model(ids, **step.inputs()).logits, [(batch, 1)])

@@ -1,6 +1,5 @@
 """Compiles a small stock DeepSeek-V3 with random weights, checks it and times it: python -m latentc.demo"""
 
-import inspect
 import statistics
 import sys
 import time
@@ -32,6 +31,8 @@ def step_milliseconds(step: Callable[[], torch.Tensor]) -> float:
 def main() -> None:
     try:
         import transformers
+
+        from .hf import cache_argument
     except ImportError:
         sys.exit("The demo needs transformers: pip install 'transformers>=5.17'")
     on_gpu = torch.cuda.is_available()
@@ -40,11 +41,10 @@ def main() -> None:
     torch.manual_seed(0)
     config = transformers.DeepseekV3Config(**SIZES)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).to(device).eval()
-    keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     ids = torch.randint(config.vocab_size, (batch, cached + 1), device=device)
 
     def decoder(forward: Callable[..., Any]) -> Callable[[], torch.Tensor]:
-        cache = {keyword: transformers.StaticCache(config=config, max_cache_len=cached + 4 * STEPS)}
+        cache = cache_argument(model, transformers.StaticCache(config=config, max_cache_len=cached + 4 * STEPS))
         for chunk in ids[:, :cached].split(CHUNK, 1):
             model(chunk, logits_to_keep=1, **cache)
         token = ids[:, cached:].contiguous()

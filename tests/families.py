@@ -1,11 +1,12 @@
 """Tiny stock transformers models with random weights, scaled so that attention and sparsity move the logits."""
 
 import copy
-import inspect
 
 import pytest
 import torch
 import transformers
+
+from latentc.hf import cache_argument as cache_argument
 
 VOCABULARY = 256
 # No two widths are equal, so a swapped dimension cannot go unnoticed.
@@ -82,8 +83,3 @@ def prompt(batch=2, length=13, left_pad=0, device="cpu", seed=1):
     mask = torch.ones_like(ids)
     ids[0, :left_pad] = mask[0, :left_pad] = 0
     return ids.to(device), mask.to(device)
-
-
-def cache_argument(model, cache):
-    """transformers calls it `past_key_values` up to 5.17, and `cache` by 5.27."""
-    return {"cache" if "cache" in inspect.signature(type(model).forward).parameters else "past_key_values": cache}

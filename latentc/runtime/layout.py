@@ -1,6 +1,5 @@
 """What a transformers model keeps in its cache, read from its config and from the installed version."""
 
-import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,9 +7,7 @@ from typing import Any
 import torch
 import transformers
 from packaging.version import Version
-from transformers.masking_utils import create_causal_mask
 
-CACHE_KEYWORD = "cache" if "cache" in inspect.signature(create_causal_mask).parameters else "past_key_values"
 # Before this release, sparse models expand the latent and then cache it.
 LATENT_SPARSE_CACHE_SINCE = "5.18"
 _SUPPORTED_LAYERS = {"full_attention", "indexed_attention", "deepseek_sparse_attention"}

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
+from ..hf import CACHE_KEYWORD
 from .batch import Batch
 from .builders import build_metadata
 from .drafts import draft_batches, indexer_owner, last_kept
 from .groups import CacheGroup
-from .layout import CACHE_KEYWORD, Layout
+from .layout import Layout
 
 ATTENTION, INDEXER = "attention", "indexer"
 
