@@ -4,7 +4,8 @@ import sympy
 from torch import fx
 
 from .analysis.tracer import Tracer
-from .graph import Builder, Writes, aliases, is_size, op_name, shape, value
+from .builder import Builder
+from .graph import Writes, aliases, is_size, op_name, shape, value
 from .manager import Context
 
 _ALLOCATIONS = ("empty", "new_empty", "empty_like", "zeros", "new_zeros", "zeros_like")

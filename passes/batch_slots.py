@@ -7,7 +7,8 @@ from torch import fx
 from ..ir import CacheSlots
 from ..ir.op import named_arguments
 from ..ir.verifier import nodes_of
-from .graph import Builder, Writes, aten
+from .builder import Builder
+from .graph import Writes, aten
 from .manager import Context
 
 

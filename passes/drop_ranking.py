@@ -10,9 +10,9 @@ from ..ir import RankSelection, SparseAttention, op_class
 from ..ir.op import named_arguments
 from ..ir.sizes import Prover
 from ..ir.verifier import nodes_of
-from .analysis.tracer import COPIES, RESHAPES
+from .analysis.views import COPIES, RESHAPES
+from .builder import Builder
 from .graph import (
-    Builder,
     arguments,
     descendants,
     fake_mode_of,

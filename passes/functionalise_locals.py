@@ -2,7 +2,8 @@
 
 from torch import fx
 
-from .graph import Builder, aliases, aten, is_pure, op_name
+from .builder import Builder
+from .graph import aliases, aten, is_pure, op_name
 from .manager import Context
 
 _ARITHMETIC = ("add", "sub", "mul", "div", "neg", "relu", "tanh", "exp", "clamp", "clamp_min", "tril", "triu")

@@ -20,7 +20,8 @@ from .analysis.key_ranges import KeyRanges
 from .analysis.materialise import Materialiser
 from .analysis.scores import HIDING_SCORE, emit_mask, parse_mask
 from .analysis.tracer import Tracer
-from .graph import Builder, Writes, shape, value
+from .builder import Builder
+from .graph import Writes, shape, value
 from .manager import Context
 
 

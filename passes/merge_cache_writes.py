@@ -6,7 +6,8 @@ from ..ir import KvUpdate
 from ..ir.attention import Attention
 from ..ir.op import named_arguments
 from ..ir.verifier import nodes_of
-from .graph import Builder, Writes, aliases, shape, storages
+from .builder import Builder
+from .graph import Writes, aliases, shape, storages
 from .manager import Context
 
 

@@ -3,7 +3,8 @@
 from torch import fx
 
 from ..ir import Materialise
-from .graph import Builder, op_name
+from .builder import Builder
+from .graph import op_name
 from .manager import Context
 
 

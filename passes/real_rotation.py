@@ -3,7 +3,8 @@
 import torch
 from torch import fx
 
-from .graph import Builder, Writes, arguments, is_tensor, op_name, storages, value
+from .builder import Builder
+from .graph import Writes, arguments, is_tensor, op_name, storages, value
 from .manager import Context
 
 Parts = tuple[fx.Node, fx.Node]

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from .analysis.tracer import VIEWS
+from .analysis.views import VIEWS
 from .graph import Writes, is_pure, op_name, shape, storages, value
 from .manager import Context
 

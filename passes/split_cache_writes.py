@@ -13,7 +13,8 @@ from ..ir.verifier import nodes_of
 from .analysis.access import Access, Axis, Index, size_of
 from .analysis.cache_writes import RowWrite, parse_write
 from .analysis.materialise import Materialiser
-from .analysis.tracer import COPIES, Tracer
+from .analysis.tracer import Tracer
+from .analysis.views import COPIES
 from .graph import Decline, Writes, aliases, arguments, is_tensor, op_name, shape, storages, value
 from .manager import Context
 
@@ -107,11 +108,10 @@ def _in_order(indexed: Access | Index) -> list[Axis]:
 
 def _enumerated(tracer: Tracer, address: Access | Index, size: sympy.Expr) -> list[Axis] | None:
     """The axes of an address that is `arange(size)`."""
-    if not isinstance(address, Access) or tracer.computed_by(address) != "arange":
+    counted = tracer.as_range(address) if isinstance(address, Access) else None
+    if counted is None or len(counted.axes) > 1 or counted != Index.over(list(counted.axes)):
         return None
-    given, axes = arguments(address.node), _in_order(address)
-    counts_up = given.get("start", 0) == 0 and given.get("step", 1) == 1 and address.index[0] == Index.over(axes)
-    return axes if counts_up and len(axes) <= 1 and tracer.prover.equal(size_of(axes), size) else None
+    return list(counted.axes) if tracer.prover.equal(size_of(counted.axes), size) else None
 
 
 def _slots(

@@ -1,6 +1,7 @@
 """Tiny stock transformers models with random weights, scaled so that attention and sparsity move the logits."""
 
 import copy
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -29,38 +30,100 @@ INDEXER = dict(index_topk=8, index_head_dim=32, index_n_heads=16)
 SHARED_INDEXER = INDEXER | dict(indexer_types=["full", "shared"])
 # Mistral 4 scales queries by position beyond its original context, so that context is short.
 SHORT_YARN = YARN | dict(factor=512.0, original_max_position_embeddings=8, llama_4_scaling_beta=0.1)
+LINEAR_ATTENTION = dict(layer_types=["linear_attention", "full_attention"], linear_head_dim=16, linear_num_heads=2)
+VISION = dict(hidden_size=16, intermediate_size=16)
 
-# Name: the prefix of its classes, and its settings.
-DENSE = {
-    "deepseek_v2": ("DeepseekV2", SECOND_ROUTED | dict(q_lora_rank=None, rope_parameters=YARN)),
-    "deepseek_v3": ("DeepseekV3", SECOND_ROUTED | dict(n_group=2, rope_parameters=YARN)),
-    "glm4_moe_lite": ("Glm4MoeLite", SECOND_ROUTED_BY_TYPE),
-    "minicpm3": ("MiniCPM3", dict(scale_emb=2, dim_model_base=48)),
-    "mistral4": ("Mistral4", SECOND_ROUTED | dict(rope_parameters=SHORT_YARN)),
-}
-SPARSE = {
-    "deepseek_v32": ("DeepseekV32", SECOND_ROUTED | INDEXER | dict(n_group=2, rope_parameters=YARN)),
-    "glm_moe_dsa": ("GlmMoeDsa", SECOND_ROUTED | SHARED_INDEXER),
-    "hy_v4": ("HYV4", SECOND_ROUTED_BY_TYPE | SHARED_INDEXER | dict(hc_mult=2)),
-}
-FAMILIES = DENSE | SPARSE
+
+class Family(NamedTuple):
+    """`layers` and `indexers` count the attention layers and the indexers of the tiny model."""
+
+    settings: dict
+    layers: int = 2
+    indexers: int = 0
+    vision: dict | None = None  # for a model that has no class for text alone
+
+
+# By `model_type`.
+FAMILIES = {
+    "axk1": Family(SECOND_ROUTED_BY_TYPE),
+    "axk2": Family(SECOND_ROUTED_BY_TYPE | INDEXER, indexers=2),
+    "bailing_hybrid": Family(
+        SECOND_ROUTED | dict(num_local_experts=8, layer_group_size=2, head_dim=16, q_lora_rank=None), layers=1
+    ),
+    "deepseek_v2": Family(SECOND_ROUTED | dict(q_lora_rank=None, rope_parameters=YARN)),
+    "deepseek_v3": Family(SECOND_ROUTED | dict(n_group=2, rope_parameters=YARN)),
+    "deepseek_v32": Family(SECOND_ROUTED | INDEXER | dict(n_group=2, rope_parameters=YARN), indexers=2),
+    "dots3_note": Family(
+        SECOND_ROUTED_BY_TYPE | INDEXER | dict(
+            head_dim=48, shared_experts_intermediate_size=32, layer_types=["indexed_attention", "sliding_attention"],
+            sliding_window=6, swa_num_attention_heads=2, swa_num_key_value_heads=2, swa_q_lora_rank=80,
+            swa_kv_lora_rank=32, swa_head_dim=64, swa_qk_nope_head_dim=48, swa_v_head_dim=24,
+        ),
+        indexers=1,
+    ),
+    "glm4_moe_lite": Family(SECOND_ROUTED_BY_TYPE),
+    "glm5_next": Family(
+        SECOND_ROUTED_BY_TYPE | INDEXER | LINEAR_ATTENTION
+        | dict(qk_rope_head_dim=0, index_kpool=2, hc_mult=2, hc_sinkhorn_iters=2),
+        layers=1, indexers=1,
+        vision=VISION | dict(depth=1, num_heads=2, out_hidden_size=96, projection_intermediate_size=16),
+    ),
+    "glm_moe_dsa": Family(SECOND_ROUTED | SHARED_INDEXER, indexers=1),
+    "hy_v4": Family(SECOND_ROUTED_BY_TYPE | SHARED_INDEXER | dict(hc_mult=2), indexers=1),
+    "hy_v4_vl": Family(
+        SECOND_ROUTED_BY_TYPE | SHARED_INDEXER
+        | dict(hc_mult=2, rope_parameters=dict(rope_type="default", rope_theta=10000.0, mrope_section=[4, 2, 2])),
+        indexers=1,
+        vision=VISION | dict(num_hidden_layers=1, num_attention_heads=2, out_hidden_size=96, max_image_size=64),
+    ),
+    "kimi_k25": Family(
+        SECOND_ROUTED | dict(model_type="deepseek_v3"), vision=VISION | dict(num_hidden_layers=1, num_attention_heads=2)
+    ),
+    "kimi_linear": Family(SECOND_ROUTED_BY_TYPE | LINEAR_ATTENTION | dict(q_lora_rank=None), layers=1),
+    # One of its layers holds two attentions.
+    "longcat_flash": Family(dict(
+        num_layers=1, head_dim=16, ffn_hidden_size=128, moe_topk=2, n_routed_experts=8, zero_expert_num=2,
+        expert_ffn_hidden_size=32,
+    )),
+    "minicpm3": Family(dict(scale_emb=2, dim_model_base=48)),
+    "mistral4": Family(SECOND_ROUTED | dict(rope_parameters=SHORT_YARN)),
+    # The second layer reads the first one's cache and selection.
+    "mistral_large4": Family(
+        SECOND_ROUTED | SHARED_INDEXER | dict(kv_source_layers=[0, 0], rope_parameters=YARN), indexers=1,
+        vision=VISION | dict(num_hidden_layers=1, num_attention_heads=2),
+    ),
+    "sarvam_mla": Family(SECOND_ROUTED | dict(q_lora_rank=None)),
+    "youtu": Family({}),
+}  # fmt: skip
+# One of each kind of layer. Tests of anything but matching need no more.
+CORE = ["deepseek_v2", "deepseek_v3", "deepseek_v32", "glm4_moe_lite", "glm_moe_dsa", "hy_v4", "minicpm3", "mistral4"]
 
 
 def build(family, attention="sdpa", dtype=torch.float32, device="cpu", experts=None, **changes):
-    prefix, settings = FAMILIES[family]
-    if not hasattr(transformers, f"{prefix}Config"):
+    """A family that has no SDPA, because of its sinks, gets eager attention."""
+    if family not in transformers.CONFIG_MAPPING:
         pytest.skip(f"transformers {transformers.__version__} has no {family}")
-    model_class = getattr(transformers, f"{prefix}ForCausalLM")
+    settings, vision = SIZES | FAMILIES[family].settings | changes, FAMILIES[family].vision
+    config_class = transformers.CONFIG_MAPPING[family]
+    if vision is not None:
+        settings = dict(text_config=settings, vision_config=vision, tie_word_embeddings=False)
+        model_class = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[config_class]
+    else:
+        # Not every family is in the table of causal language models.
+        by_name = getattr(transformers, config_class.__name__.replace("Config", "ForCausalLM"), None)
+        model_class = by_name or transformers.MODEL_FOR_CAUSAL_LM_MAPPING[config_class]
+        config_class = config_class.sub_configs.get("text_config", config_class)
 
     def config():
-        return getattr(transformers, f"{prefix}Config")(**copy.deepcopy(SIZES | settings | changes))
+        return config_class(**copy.deepcopy(settings))
 
     generator = torch.Generator().manual_seed(0)
     state = {name: _drawn(name, tensor, generator) for name, tensor in model_class(config()).state_dict().items()}
     transformers.utils.logging.disable_progress_bar()
     # Loading, unlike `model.to(dtype)`, keeps in fp32 what a real checkpoint keeps in fp32.
     model = model_class.from_pretrained(
-        None, config=config(), state_dict=state, dtype=dtype, attn_implementation=attention,
+        None, config=config(), state_dict=state, dtype=dtype,
+        attn_implementation=attention if model_class._supports_sdpa else "eager",
         **({"experts_implementation": experts} if experts else {}),
     )  # fmt: skip
     model.generation_config.eos_token_id = None
@@ -71,9 +134,11 @@ def _drawn(name, tensor, generator):
     noise = torch.randn(tensor.shape, generator=generator)
     if "embed_tokens" in name or name.endswith("sinks"):
         return noise
-    if tensor.ndim == 1:
+    if name.endswith(("A_log", "dt_bias")):
+        return 0.1 * noise - 1
+    if tensor.ndim <= 1:
         return 0.1 * noise + (not name.endswith("bias"))
-    peaked = name.endswith(("q_proj.weight", "q_b_proj.weight"))
+    peaked = name.endswith(("q_proj.weight", "q_b_proj.weight", "q_gate_proj.weight"))
     return noise * (1 + peaked) / tensor.shape[-1] ** 0.5
 
 

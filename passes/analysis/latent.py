@@ -11,7 +11,8 @@ from .access import ZERO, Access, Axis, Index, size_of
 from .contraction import CONTRACTIONS, Contraction, as_contraction, scaled
 from .lineage import projected_from
 from .softmax_attention import SoftmaxAttention
-from .tracer import CONCATENATIONS, VIEWS, Tracer
+from .tracer import Tracer
+from .views import CONCATENATIONS, VIEWS
 
 
 class Term(NamedTuple):

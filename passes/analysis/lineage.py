@@ -7,7 +7,7 @@ from torch import fx
 from ..graph import is_tensor, number, op_name, shape, storages, value
 from .contraction import CONTRACTIONS
 from .softmax_attention import Site
-from .tracer import CONCATENATIONS
+from .views import CONCATENATIONS
 
 # How far back from an attention its projections are sought, in nodes.
 _SEARCH_LIMIT = 200

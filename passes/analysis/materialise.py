@@ -6,7 +6,8 @@ import sympy
 import torch
 from torch import fx
 
-from ..graph import Builder, Decline, shape
+from ..builder import Builder
+from ..graph import Decline, shape
 from .access import ONE, Access, Axis, Index, size_of
 from .tracer import Tracer
 

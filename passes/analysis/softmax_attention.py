@@ -10,7 +10,8 @@ from ..graph import Decline, arguments, descendants, only_feeds, op_name, shape,
 from .access import Access, Axis, Index, size_of
 from .contraction import CONTRACTIONS, Contraction, as_contraction
 from .scores import Scores, parse_mask, parse_scores
-from .tracer import VIEWS, Tracer
+from .tracer import Tracer
+from .views import VIEWS
 
 SDPA = "scaled_dot_product_attention"
 _SOFTMAXES = ("softmax", "_softmax", "_safe_softmax", "special_softmax")

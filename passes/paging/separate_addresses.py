@@ -9,7 +9,8 @@ from torch import fx
 from ...ir import IndexerTopk, KvUpdate
 from ...ir.op import named_arguments
 from ...ir.verifier import nodes_of, storage_of
-from ..graph import Builder, op_name
+from ..builder import Builder
+from ..graph import op_name
 from ..manager import Context
 
 

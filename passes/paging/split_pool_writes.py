@@ -20,7 +20,8 @@ from ...ir.verifier import nodes_of
 from ..analysis.access import Access, Axis, Index, size_of
 from ..analysis.cache_writes import parse_write
 from ..analysis.materialise import Materialiser
-from ..analysis.tracer import VIEWS, Tracer
+from ..analysis.tracer import Tracer
+from ..analysis.views import VIEWS
 from ..graph import Decline, Writes, aliases, is_pure, is_size, number, op_name, shape, storages, value
 from ..manager import Context
 from ..split_cache_writes import CACHE_ARGUMENTS, split_cache_writes

@@ -190,9 +190,8 @@ class RoutedExperts:
         scattered = self._scattered(inverse.node)
         if scattered is None:
             return None
-        places = self.tracer.look(self.tracer.operand(inverse.index, scattered[1]))
-        counts_up = self.tracer.computed_by(places) == "arange" and len(places.node.args) == 1
-        return (scattered[0], gathered[0]) if counts_up and places.index == inverse.index else None
+        counts_up = self.tracer.as_range(self.tracer.operand(inverse.index, scattered[1])) == self._pair
+        return (scattered[0], gathered[0]) if counts_up else None
 
     def _scattered(self, node: fx.Node) -> tuple[fx.Node, fx.Node] | None:
         name = op_name(node).removesuffix("_")
@@ -325,12 +324,7 @@ class RoutedExperts:
         """The first projection's input, with one row a token."""
         tracer, top_k = self.tracer, size_of(self.slots)
         source = tracer.look(source)
-        if not self.is_sorted and tracer.computed_by(source) == "repeat_interleave":
-            given = arguments(source.node)
-            if given["dim"] == 0 and not is_tensor(given["repeats"]) and number(given["repeats"]) == top_k:
-                parts = tracer.divide(source.index[0], top_k)
-                source = Access(given["self"], (parts[0], *source.index[1:])) if parts else source
-        elif self.is_sorted and (gathered := self._gathered(source)):
+        if self.is_sorted and (gathered := self._gathered(source)):
             token = tracer.look(gathered[1])
             name = tracer.computed_by(token)
             if name in ("floor_divide", "__floordiv__") or (name == "div" and token.node.kwargs.get("rounding_mode")):

@@ -3,7 +3,8 @@
 from torch import fx
 
 from ...ir.reductions import collective
-from ..graph import Builder, aliases, is_pure, is_size, op_name, shape, value
+from ..builder import Builder
+from ..graph import aliases, is_pure, is_size, op_name, shape, value
 from ..manager import Context
 
 

@@ -18,7 +18,8 @@ from ...ir.verifier import nodes_of
 from ..analysis.access import Access, Index
 from ..analysis.materialise import Materialiser
 from ..analysis.tracer import Tracer
-from ..graph import Builder, Decline, Writes, op_name, shape, value
+from ..builder import Builder
+from ..graph import Decline, Writes, op_name, shape, value
 from ..manager import Context
 
 _CACHES = ("latent_cache", "rope_cache", "value_cache")
@@ -126,9 +127,15 @@ class _Keys:
             local["indices"] = self._selection(given["indices"])
         if "mask" in given:
             keys = self._shifted(self._positions(build.reshaped(build.arange(rows, device=device), [1, 1, 1, rows])), 1)
-            last = shape(given["mask"])[3] - 1
-            local["mask"] = build.take_along_dim(given["mask"], build.clamp_max(build.clamp_min(keys, 0), last), 3)
+            local["mask"] = self._columns(given["mask"], keys)
         return local
+
+    def _columns(self, mask: fx.Node, keys: fx.Node) -> fx.Node:
+        # Not `take_along_dim`, which would hold every symbolic size at its present value.
+        build, (batch, queries, heads, width) = self.build, shape(mask)
+        rows = [shape(keys)[0] if batch == 1 else batch, queries, heads, -1]
+        keys = build.clamp_max(build.clamp_min(keys, 0), width - 1)
+        return build.gather(build.expand(mask, rows), 3, build.expand(keys, rows))
 
     def _shifted(self, numbers: fx.Node, sign: int) -> fx.Node:
         if self.shift is None:

@@ -14,7 +14,8 @@ from ...ir.collectives import Ranks
 from ...ir.reductions import collective, reduction_after, summing_group
 from ..analysis.access import Access, size_of
 from ..analysis.materialise import Materialiser
-from ..analysis.tracer import COPIES, RESHAPES, Tracer
+from ..analysis.tracer import Tracer
+from ..analysis.views import COPIES, RESHAPES
 from ..graph import Decline, Writes, is_pure, is_size, is_tensor, op_name, shape, storages, value
 from ..manager import Context, Declined
 from .experts import Axes, Mlp, NotExperts, RoutedExperts, is_grouped_product, parse_shared

@@ -25,7 +25,7 @@ SCENARIOS = {
 # Every family meets both caches, with and without padding. The slow dynamic shapes are for one of each kind.
 RUNS = [
     pytest.param(family, *scenario[:4], scenario[4] and family.startswith("deepseek_v3"), id=f"{family}: {name}")
-    for family in families.FAMILIES
+    for family in families.CORE
     for name, scenario in SCENARIOS.items()
 ]
 
@@ -41,7 +41,7 @@ def test_every_layer_matches(family, attention, cache, steps, left_pad, dynamic)
     compiled = Rewritten(model, dynamic=dynamic)
     compare_steps(model, compiled, cache, steps if dynamic or cache != "dynamic" or left_pad else steps[:2], left_pad)
 
-    indexers = 0 if family in families.DENSE else LAYERS if family == "deepseek_v32" else 1
+    indexers = families.FAMILIES[family].indexers
     want = {"sparse_attention": LAYERS, "indexer_topk": indexers} if indexers else {"mla_attention": LAYERS}
     assert compiled.reports and not compiled.declined
     for report in compiled.reports:

@@ -42,7 +42,7 @@ def generate(model, cache, ids, mask, **settings):
     return model.generate(ids, attention_mask=mask, max_new_tokens=8, do_sample=False, **given, **settings)
 
 
-@pytest.mark.parametrize("family", families.FAMILIES)
+@pytest.mark.parametrize("family", families.CORE)
 def test_generate_equals_the_stock_cache(family):
     model, prompt = model_of(family), families.prompt(left_pad=5)
     assert torch.equal(generate(model, paged(model), *prompt), generate(model, None, *prompt))
@@ -67,7 +67,7 @@ def test_assisted_generation_rolls_rejected_drafts_back(family):
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
-@pytest.mark.parametrize("family", families.FAMILIES)
+@pytest.mark.parametrize("family", families.CORE)
 def test_prefill_and_decode_mix_in_one_padded_batch(family, attention):
     model, histories = model_of(family, attention), {}
     cache = paged(model, indexer_page_size=8, one_buffer=attention == "eager")
