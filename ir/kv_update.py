@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from . import formats
-from .checks import FLOATS, INTEGERS, expect, expect_together, expect_within
+from .checks import FLOATS, INTEGERS, differs, expect, expect_together, expect_within
+from .formula import ROW, check_formula, evaluate_formula, operand_name
 from .op import Op, define
 
 
@@ -14,6 +15,7 @@ class KvUpdate(Op):
 
     An indexer's keys are a `latent` without `rope`. Keys and values stored per head take the two places.
     With `allow_repeats`, rows may share a slot, as in `index_put_`, and which of them stays is not defined.
+    With a formula, what is stored is computed from the row and from `operands`, which broadcast over the tokens.
     """
 
     name = counted_as = "kv_update"
@@ -27,6 +29,12 @@ class KvUpdate(Op):
     slot_mapping: Tensor
     cache_format: str = formats.PLAIN
     allow_repeats: bool = False
+    latent_formula: str = ""
+    rope_formula: str = ""
+    operands: list[Tensor] | None = None
+
+    def formula_inputs(self, rows: Tensor) -> dict[str, Tensor]:
+        return {ROW: rows} | {operand_name(number): operand for number, operand in enumerate(self.operands or ())}
 
     def check(self) -> None:
         tokens = self.slot_mapping.shape
@@ -39,6 +47,21 @@ class KvUpdate(Op):
             expect("rope", self.rope, (*self.latent.shape[:-1], "width"), FLOATS)
             rope_row = self.rope.shape[len(tokens) :]
             formats.check_rope_cache(self.rope_cache, self.latent_cache, self.cache_format, rope_row)
+        self._check_formulas()
+
+    def _check_formulas(self) -> None:
+        tokens = self.slot_mapping.shape
+        for operand in self.operands or ():
+            expect("operands", operand, (*["tokens"] * len(tokens), "width"), (*FLOATS, torch.bool))
+            if any(differs(size, 1) and differs(size, want) for size, want in zip(operand.shape, tokens, strict=False)):
+                raise ValueError(f"operands holds shape {list(operand.shape)}, but there are {list(tokens)} tokens")
+            if operand.device != self.device:
+                raise ValueError(f"operands are on {operand.device}, but other arguments are on {self.device}")
+        for name, rows in (("latent_formula", self.latent), ("rope_formula", self.rope)):
+            if getattr(self, name):
+                if rows is None or self.latent_cache.ndim == 4:
+                    raise ValueError(f"{name} needs rows that all heads share")
+                check_formula(name, getattr(self, name), self.formula_inputs(rows))
 
     def check_values(self) -> None:
         pages, page_size = self.latent_cache.shape[:2]
@@ -55,10 +78,14 @@ class KvUpdate(Op):
         if not slots.numel():
             return
         where = slots // page_size, slots % page_size
-        formats.write_rows(self.latent_cache, self.cache_format, where, self.latent[live])
+        latent = self._stored(self.latent, self.latent_formula)
+        formats.write_rows(self.latent_cache, self.cache_format, where, latent[live])
         if self.rope is not None and self.rope_cache is not None and self.rope.shape[-1]:
             rope_cache = formats.typed_rope(self.rope_cache, self.cache_format)
-            rope_cache[where] = self.rope[live].to(rope_cache.dtype)
+            rope_cache[where] = self._stored(self.rope, self.rope_formula)[live].to(rope_cache.dtype)
+
+    def _stored(self, rows: Tensor, formula: str) -> Tensor:
+        return evaluate_formula(formula, self.formula_inputs(rows)) if formula else rows
 
 
 @define

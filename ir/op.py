@@ -15,6 +15,7 @@ _SCHEMA_TYPES: dict[Any, str] = {
     Tensor: "Tensor",
     Tensor | None: "Tensor?",
     list[Tensor]: "Tensor[]",
+    list[Tensor] | None: "Tensor[]?",
     int: "SymInt",
     float: "float",
     float | None: "float?",

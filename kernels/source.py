@@ -58,7 +58,7 @@ class Kernel:
     @property
     def options(self) -> dict[str, Any]:
         schedule = self.spec.schedule
-        options = {"num_warps": schedule.warps, "num_stages": schedule.stages}
+        options = {"num_warps": schedule.warps, "num_stages": schedule.stages, "enable_fp_fusion": self.spec.contracts}
         return options | {"debug": True, "sanitize_overflow": False} if self.spec.asserts else options
 
 

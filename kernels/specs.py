@@ -1,6 +1,6 @@
 """Frozen descriptions of kernels. A spec holds everything that changes the generated source, and nothing else."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
 # How a key's row is found.
@@ -56,6 +56,7 @@ class Spec:
     vectorised: ClassVar[tuple[str, ...]] = ()
     asserts: ClassVar[bool] = False
     gluon: ClassVar[bool] = False
+    contracts: ClassVar[bool] = True  # whether a product and a sum may become one instruction, with one rounding
 
     schedule: Schedule
     wide: bool = False  # 64-bit offsets
@@ -141,10 +142,14 @@ class ExpandSpec(ComputeSpec):
 @dataclass(frozen=True, kw_only=True)
 class WriteSpec(Spec):
     skeleton = "write_cache"
-    vectorised = ("content", "rope", "new_content", "new_rope")
+    vectorised = ("content", "rope", "new_content", "new_rope", *(f"a{number}" for number in range(8)))
+    contracts = False
 
     content: Field
     rope: Field | None
+    # The lines that compute a field's tile, where it is not simply loaded.
+    content_lines: tuple[str, ...] = field(default=(), repr=False)
+    rope_lines: tuple[str, ...] = field(default=(), repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,10 +3,12 @@
 import torch
 from torch import Tensor
 
+from ..ir.formula import operand_name
 from ..ir.kv_update import CacheSlots, KvUpdate
 from ..kernels.launchers import Launcher, needs_wide_offsets, strided
 from ..kernels.specs import SlotsSpec, WriteSpec
 from . import operands, schedules
+from .formulas import formula_lines
 from .schedules import ceil_div
 
 
@@ -28,9 +30,18 @@ def lower_kv_update(op: KvUpdate, launcher: Launcher) -> None:
         "pages": cache.shape[0],
         "page_size": cache.shape[1],
     }
+    for number, operand in enumerate(op.operands or ()):
+        arguments |= strided(operand_name(number), batched(operand), "btc")
+    wide = needs_wide_offsets(arguments)
+
+    def lines(formula: str, field: str, rows: Tensor | None) -> tuple[str, ...]:
+        return formula_lines(formula, field, rows.shape[-1], wide) if formula and rows is not None else ()
+
     spec = WriteSpec(
         schedule=schedules.WRITE,
-        wide=needs_wide_offsets(arguments),
+        wide=wide,
+        content_lines=lines(op.latent_formula, "content", op.latent),
+        rope_lines=lines(op.rope_formula, "rope", op.rope),
         content=operands.field_of(cache, op.latent.shape[-1], op.cache_format),
         rope=None if rope_cache is None else operands.field_of(rope_cache, rope_cache.shape[-1]),
     )

@@ -1,6 +1,6 @@
 """The rewrites, and the order in which they run."""
 
-from . import paging, parallel
+from . import fusion, paging, parallel
 from .assemble_cat import assemble_cat
 from .batch_slots import batch_slots
 from .drop_ranking import drop_ranking
@@ -32,6 +32,7 @@ PIPELINE: tuple[Pass, ...] = (
     merge_cache_writes,
     batch_slots,
     drop_ranking,
+    *fusion.PASSES,
 )
 
 __all__ = ["PIPELINE", "Context", "Declined", "Pass", "run_passes"]
