@@ -39,6 +39,7 @@ class Op:
 
     kernels: str = "auto"
     checked: bool = False
+    compare_as: str = ""  # if given, the reference runs too, and a difference is an error that gives this label
 
     def check(self) -> None:
         """Raise if shapes, dtypes or devices are wrong. Reads no data and adds no guard."""

@@ -1,26 +1,36 @@
 """Graphs as text, with shapes, the argument names of IR ops and the model's source lines."""
 
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from .op import named_arguments, op_class
-from .source import source_of
+from .source import Source, source_of
 
 _DTYPES = {"float": "f", "bfloat": "bf", "int": "i", "uint": "u"}
 
 
+class Line(NamedTuple):
+    text: str
+    source: Source | None
+    node: fx.Node | None  # None for a comment
+
+
 def format_graph(graph: fx.Graph) -> str:
+    return "".join(f"{line.text}\n" for line in lines_of(graph))
+
+
+def lines_of(graph: fx.Graph) -> list[Line]:
     lines, previous = [], None
     for node in graph.nodes:
         source = source_of(node) if node.op != "placeholder" else None
         if source is not None and source != previous:
-            lines.append(f"# {PurePath(source.file).name}:{source.line}  {source.code}".rstrip())
+            lines.append(Line(f"# {PurePath(source.file).name}:{source.line}  {source.code}".rstrip(), source, None))
             previous = source
-        lines.append(format_node(node))
-    return "\n".join(lines) + "\n"
+        lines.append(Line(format_node(node), source, node))
+    return lines
 
 
 def format_node(node: fx.Node) -> str:

@@ -1,4 +1,4 @@
-"""Where in the model's source a node came from."""
+"""Where in the model a node came from: its line of source, and the module that was running."""
 
 import re
 from typing import NamedTuple
@@ -6,6 +6,9 @@ from typing import NamedTuple
 from torch import fx
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)\n?(?: {4}(.*))?')
+_MODULE = "Module "
+# Dynamo spells a path as `L['self']._modules['layers']._modules['0'].mlp`, or as `L['self'].layers[0].mlp`.
+_STEP = re.compile(r"(?:\._modules)?\['([^']*)'\]|\[(\d+)\]|\.(\w+)")
 
 
 class Source(NamedTuple):
@@ -25,3 +28,21 @@ def source_of(node: fx.Node) -> Source | None:
     model_file = next((file for file, _, function, _ in reversed(frames) if function == "forward"), frames[-1][0])
     file, line, _, code = next(frame for frame in reversed(frames) if frame[0] == model_file)
     return Source(file, int(line), code.strip())
+
+
+def note_module(node: fx.Node) -> None:
+    """Heads the node's stack trace with its module's path, which then reaches whatever a pass puts in its place."""
+    if modules := node.meta.get("nn_module_stack"):
+        spelling, _ = next(reversed(modules.values()))
+        _, *steps = ["".join(step) for step in _STEP.findall(spelling)] or [""]
+        node.meta["stack_trace"] = f"{_MODULE}{'.'.join(steps)}\n{node.meta.get('stack_trace') or ''}"
+
+
+def module_of(node: fx.Node) -> str:
+    """A path such as `model.layers.3.self_attn`, or "" for code outside any submodule."""
+    first_line = (node.meta.get("stack_trace") or "").partition("\n")[0]
+    return first_line.removeprefix(_MODULE) if first_line.startswith(_MODULE) else ""
+
+
+def place_of(node: fx.Node) -> str:
+    return str(source_of(node) or "an unknown line")

@@ -13,7 +13,7 @@ from .op import Op, bind, named_arguments, op_class
 from .printer import format_node
 from .reader import Reader
 from .reductions import reduction_after
-from .source import source_of
+from .source import place_of
 
 Violation = tuple[fx.Node, str]
 
@@ -93,4 +93,4 @@ def verify(graph: fx.Graph) -> None:
         raise VerificationError(str(error)) from error
     for rule in RULES:
         for node, problem in rule(graph):
-            raise VerificationError(f"{problem}\n  {format_node(node)}\n  at {source_of(node) or 'an unknown line'}")
+            raise VerificationError(f"{problem}\n  {format_node(node)}\n  at {place_of(node)}")

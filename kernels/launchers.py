@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import triton_internals
+from . import binary_cache, triton_internals
 from .source import Kernel, generate
 from .specs import Spec
 from .targets import INTERPRETER, Target, target_of
@@ -53,6 +53,7 @@ class CardLauncher(Launcher):
         self.device = device
         self.target = target_of(device)
         self._too_large: set[Kernel] = set()
+        binary_cache.install()
 
     def _run(self, kernel: Kernel, grid: Grid, arguments: Arguments) -> None:
         if kernel not in self._too_large:
@@ -97,6 +98,7 @@ class CrossCompiler(RecordingLauncher):
     def __init__(self, target: Target) -> None:
         super().__init__(target)
         self.binaries: list[Any] = []
+        binary_cache.install()
 
     def _run(self, kernel: Kernel, grid: Grid, arguments: Arguments) -> None:
         binary = triton_internals.cross_compile(kernel.function, self.target.arch, arguments, kernel.options)

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import fx
 
+from .inductor import compile_graph
 from .ir import torch_internals as internals
 from .options import Options
 from .passes import Declined
@@ -42,13 +43,13 @@ class Backend:
     ) -> Callable[..., Any]:
         parsed = Options.parse(mode, options)
         report = rewrite(module, parsed)
-        if parsed.strict and any(declined.what in _STRICT_ABOUT for declined in report.declined):
+        if parsed.strict and any(parsed.strict == "all" or each.what in _STRICT_ABOUT for each in report.declined):
             raise DeclinedError(_describe(Counter(report.declined)))
         settings = parsed.inductor_settings()
-        if any(parsed.check or op.runs_on != "triton" for op in report.rewrites):
+        if any(parsed.check or parsed.compare or op.runs_on != "triton" for op in report.rewrites):
             # Checks, references and the interpreter read values on the host, which a CUDA graph cannot capture.
             settings["triton.cudagraphs"] = False
-        compiled = internals.compile_with_inductor(module, inputs, settings)
+        compiled = compile_graph(module, inputs, settings)
         # Only now: Inductor may send Dynamo back to trace the same frame again.
         publish(report)
         _warn_once(report)

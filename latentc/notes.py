@@ -2,14 +2,14 @@
 
 from torch import fx
 
-from .ir.source import source_of
+from .ir.source import place_of
 from .passes.graph import descendants
 
 
 def notes_on(graph: fx.Graph) -> list[str]:
     """`graph` is Dynamo's."""
     return [
-        f"the experts at {source_of(node) or 'an unknown line'} run in a Python loop, which breaks the graph; "
+        f"the experts at {place_of(node)} run in a Python loop, which breaks the graph; "
         'load the model with experts_implementation="grouped_mm" to get one moe op a layer'
         for node in graph.nodes
         if _called(node) == "one_hot" and _lists_experts_for_a_loop(node)

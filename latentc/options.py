@@ -2,22 +2,25 @@
 
 import dataclasses
 import os
-from collections.abc import Collection, Mapping
+import types
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from .ir import KERNELS
 from .ir import torch_internals as internals
-from .passes import PIPELINE
+from .passes import PIPELINE, Pass
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
     dump_dir: Path | None = None
-    strict: bool = False
+    strict: bool | Literal["all"] = False
     kernels: str = "auto"
     disable: tuple[str, ...] = ()
     check: bool = False
+    compare: bool = False
+    passes: Sequence[Pass] = PIPELINE
     mode: str | None = None  # here too, because torch.compile refuses `mode` together with `options`
     inductor: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
@@ -27,9 +30,14 @@ class Options:
         for name in given:
             _expect("option", name, [field.name for field in dataclasses.fields(cls)])
         _expect_type("dump_dir", given["dump_dir"], (str, os.PathLike, type(None)), "a path")
-        for flag in ("strict", "check"):
+        if given.get("strict") != "all":
+            _expect_type("strict", given.get("strict", False), (bool,), 'True, False or "all"')
+        for flag in ("check", "compare"):
             _expect_type(flag, given.get(flag, False), (bool,), "True or False")
         _expect_type("disable", given.get("disable", ()), (str, list, tuple, set, frozenset), "a list of pass names")
+        _expect_type("passes", given.get("passes", ()), (list, tuple), "a list of passes, as from latentc.with_pass")
+        for rewrite in given.get("passes", ()):
+            _expect_type("an item of passes", rewrite, (types.FunctionType,), "a function of a graph and a context")
         _expect_type("inductor", given.get("inductor", {}), (Mapping,), "a dict of Inductor's options")
         disable = given.get("disable", ())
         given["disable"] = (disable,) if isinstance(disable, str) else tuple(disable)
@@ -37,7 +45,7 @@ class Options:
         parsed = cls(**given)
         _expect("value of kernels", parsed.kernels, KERNELS)
         for name in parsed.disable:
-            _expect("pass", name, [rewrite.__name__ for rewrite in PIPELINE])
+            _expect("pass", name, [rewrite.__name__ for rewrite in parsed.passes])
         if parsed.mode is not None:
             _expect("mode", parsed.mode, internals.inductor_modes())
         for name in parsed.inductor:
@@ -49,11 +57,18 @@ class Options:
         return internals.inductor_mode(self.mode) | dict(self.inductor)
 
 
+def with_pass(rewrite: Pass, *, before: str, passes: Sequence[Pass] = PIPELINE) -> tuple[Pass, ...]:
+    """A value for the `passes` option, in which `rewrite` runs ahead of the pass named `before`."""
+    names = [each.__name__ for each in passes]
+    _expect("pass", before, names)
+    return (*passes[: names.index(before)], rewrite, *passes[names.index(before) :])
+
+
 def _expect(what: str, given: Any, valid: Collection[str]) -> None:
     if not isinstance(given, str) or given not in valid:
         raise ValueError(f"latentc: unknown {what} {given!r}; valid ones: {', '.join(valid)}")
 
 
-def _expect_type(name: str, given: Any, types: tuple[type, ...], description: str) -> None:
-    if not isinstance(given, types):
+def _expect_type(name: str, given: Any, kinds: tuple[type, ...], description: str) -> None:
+    if not isinstance(given, kinds):
         raise ValueError(f"latentc: {name} is {given!r}; it must be {description}")

@@ -1,14 +1,17 @@
 """What the backend did with each graph."""
 
 import contextlib
+import functools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from .ir import bind
+from torch import fx
+
+from .ir import MlaAttention, bind
 from .ir.printer import format_value
-from .ir.source import source_of
-from .lowering import LoweredOp
+from .ir.source import module_of, place_of
+from .lowering import Preview
 from .passes import Declined
 
 _RUNS_ON = {
@@ -26,15 +29,24 @@ class Rewrite:
     shapes: str
     runs_on: str
     form: str | None  # "auto" where each call's sizes decide
-    kernels: tuple[str, ...]
+    module: str = field(compare=False)
+    preview: Preview = field(compare=False, repr=False)
 
     @classmethod
-    def of(cls, lowered: LoweredOp) -> "Rewrite":
-        op = bind(lowered.node)
+    def of(cls, node: fx.Node) -> "Rewrite":
+        op = bind(node)
         shown = [f"{name} {format_value(tensor)}" for name, tensor in op.tensors().items() if name in _SHOWN]
-        kernels = () if lowered.runs_on == "reference" else tuple(kernel.identifier for kernel in lowered.kernels)
-        source = str(source_of(lowered.node) or "an unknown line")
-        return cls(op.counted_as, source, ", ".join(shown), lowered.runs_on, lowered.form, kernels)
+        form = op.form if isinstance(op, MlaAttention) else None
+        return cls(op.counted_as, place_of(node), ", ".join(shown), op.kernels, form, module_of(node), Preview(op))
+
+    @functools.cached_property
+    def kernels(self) -> tuple[str, ...]:
+        """Those that run at the sizes of the call that was compiled."""
+        return () if self.runs_on == "reference" else tuple(kernel.identifier for kernel in self.preview.kernels())
+
+    @property
+    def title(self) -> str:
+        return self.op + {None: "", "auto": ", form chosen by length"}.get(self.form, f", {self.form} form")
 
 
 @dataclass
@@ -42,6 +54,7 @@ class Report:
     rewrites: list[Rewrite] = field(default_factory=list)
     declined: list[Declined] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    failure: str = ""  # the traceback, if tracing or a pass failed and the whole graph went to Inductor
 
     @property
     def ops(self) -> Counter[str]:
@@ -50,10 +63,9 @@ class Report:
     def __str__(self) -> str:
         counts = ", ".join(f"{count} {op}" for op, count in self.ops.items())
         lines = [f"latentc rewrote: {counts}" if counts else "latentc rewrote nothing; Inductor compiles it as it is"]
-        for rewrite, count in Counter(self.rewrites).items():
-            form = {None: "", "auto": ", form chosen by length"}.get(rewrite.form, f", {rewrite.form} form")
-            lines += [f"  {count} x {rewrite.op}{form}, from {rewrite.source}", f"      {rewrite.shapes}"]
-            lines += [f"      kernels: {', '.join(rewrite.kernels)}"] if rewrite.kernels else []
+        for (rewrite, kernels), count in Counter((rewrite, rewrite.kernels) for rewrite in self.rewrites).items():
+            lines += [f"  {count} x {rewrite.title}, from {rewrite.source}", f"      {rewrite.shapes}"]
+            lines += [f"      kernels: {', '.join(kernels)}"] if kernels else []
         for runs_on in dict.fromkeys(rewrite.runs_on for rewrite in self.rewrites):
             lines.append(f"  These ops run on {_RUNS_ON[runs_on]}.")
         lines += [f"  declined, {count} x {declined}" for declined, count in Counter(self.declined).items()]
@@ -61,20 +73,20 @@ class Report:
         return "\n".join(lines)
 
 
-_recordings: list[list[Report]] = []
+_recordings: dict[int, list[Report]] = {}
 
 
 @contextlib.contextmanager
 def record() -> Iterator[list[Report]]:
-    """Collects one `Report` for each graph that is compiled inside the block."""
+    """Collects one `Report` for each graph that is compiled inside the block, by any thread."""
     reports: list[Report] = []
-    _recordings.append(reports)
+    _recordings[id(reports)] = reports
     try:
         yield reports
     finally:
-        _recordings[:] = [recording for recording in _recordings if recording is not reports]
+        del _recordings[id(reports)]
 
 
 def publish(report: Report) -> None:
-    for recording in list(_recordings):
+    for recording in list(_recordings.values()):
         recording.append(report)

@@ -11,6 +11,7 @@ from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
 from torch.fx.traceback import preserve_node_meta
 
 from .ir import torch_internals as internals
+from .ir.source import note_module
 
 
 class _WithoutGradients(PropagateUnbackedSymInts):
@@ -86,6 +87,8 @@ def _tidy(traced: fx.GraphModule, originals: Sequence[fx.Node]) -> None:
     for node in graph.find_nodes(op="call_function", target=torch.ops.aten.detach_.default):
         node.replace_all_uses_with(node.args[0])
         graph.erase_node(node)
+    for node in graph.nodes:
+        note_module(node)
     for node in graph.find_nodes(op="get_attr"):
         constant = getattr(traced, node.target)
         if type(constant) is torch.Tensor and constant.numel() == 1 and not constant.is_meta:

@@ -31,7 +31,7 @@ class Rewritten:
 
     def __post_init__(self) -> None:
         def backend(module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-            self.reports.append(rewrite(module, Options.parse(options=self.options), self.passes))
+            self.reports.append(rewrite(module, Options.parse(options={"passes": self.passes} | self.options)))
             self.graphs.append(module.graph)
             return module.forward
 

@@ -11,6 +11,7 @@ from ..ir import CacheSlots, IndexerTopk, KvUpdate, MlaAttention, Moe, Op, Spars
 from ..kernels.launchers import CardLauncher, InterpretingLauncher, Launcher
 from ..kernels.targets import OLDEST_ARCH, target_of
 from . import cost
+from .comparison import run_compared
 from .dense import lower_mla_attention
 from .indexer import lower_indexer_topk
 from .moe import lower_moe
@@ -36,12 +37,16 @@ def _obstacle(op: Op) -> str | None:
     return None
 
 
+def needs_float64(op: Op) -> bool:
+    return any(tensor.dtype == torch.float64 for tensor in op.tensors().values())
+
+
 def kernels_for(op: Op) -> str:
     """What `op.kernels` comes to for these tensors: "triton", "interpret" or "reference"."""
     if op.kernels == "reference":
         return op.kernels
     obstacle = None if op.kernels == "interpret" else _obstacle(op)
-    if any(tensor.dtype == torch.float64 for tensor in op.tensors().values()):
+    if needs_float64(op):
         obstacle = "there are no float64 kernels"
     if op.kernels == "auto":
         return "reference" if obstacle else "triton"
@@ -62,8 +67,20 @@ def _card_launcher(device: torch.device) -> Launcher:
 
 def _execute(op: Op) -> Any:
     kernels = kernels_for(op)
-    if kernels != "reference":
-        return run_with(op, _card_launcher(op.device) if kernels == "triton" else InterpretingLauncher())
+    if kernels == "reference":
+        if op.compare_as:
+            raise ValueError(
+                f"{op.name} ({op.compare_as}) runs on its reference, so there is nothing to compare that with; "
+                'without a GPU, use kernels="interpret"'
+            )
+        return _run_reference(op)
+    launcher = _card_launcher(op.device) if kernels == "triton" else InterpretingLauncher()
+    if op.compare_as:
+        return run_compared(op, functools.partial(run_with, launcher=launcher), _run_reference)
+    return run_with(op, launcher)
+
+
+def _run_reference(op: Op) -> Any:
     if isinstance(op, MlaAttention):
         op = dataclasses.replace(op, form=cost.choose_form(op))
     return op.reference()

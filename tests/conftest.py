@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from latentc.ir import torch_internals
+
 pytest.register_assert_rewrite("tests.cases", "tests.passes.programs", "tests.models.stepping")
 
 
@@ -24,3 +26,16 @@ def runner(request):
     from tests.cases import Runner
 
     return Runner(request.param)
+
+
+@pytest.fixture
+def inductor_settings(monkeypatch):
+    """Stands in for Inductor, and notes the settings that it is given."""
+    given = []
+
+    def compile_with_inductor(module, inputs, settings):
+        given.append(settings)
+        return module.forward
+
+    monkeypatch.setattr(torch_internals, "compile_with_inductor", compile_with_inductor)
+    return given

@@ -10,7 +10,7 @@ import torch
 
 import latentc
 from latentc.backend import backend
-from latentc.ir import Op, torch_internals
+from latentc.ir import Op
 from latentc.options import Options
 from latentc.passes import PIPELINE
 from latentc.testing import check_rewrite
@@ -20,26 +20,13 @@ from tests.passes.test_cache_writes import arguments, index_copy, layer
 UNRECOGNISED = spelt_out(lambda scores: scores * scores)
 
 
-@pytest.fixture
-def inductor_settings(monkeypatch):
-    """Stands in for Inductor, and notes the settings that it is given."""
-    given = []
-
-    def compile_with_inductor(module, inputs, settings):
-        given.append(settings)
-        return module.forward
-
-    monkeypatch.setattr(torch_internals, "compile_with_inductor", compile_with_inductor)
-    return given
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"kernel": "auto"}, "unknown option 'kernel'; valid ones: dump_dir, strict, kernels, disable"),
         ({"kernels": "cuda"}, "valid ones: auto, triton, interpret, reference"),
         ({"disable": ["fusion"]}, "unknown pass 'fusion'; valid ones: .*match_attention"),
-        ({"strict": "no"}, "strict is 'no'; it must be True or False"),
+        ({"strict": "no"}, "strict is 'no'; it must be True, False or \"all\""),
         ({"dump_dir": 3}, "must be a path"),
         ({"mode": "fast"}, "unknown mode 'fast'; valid ones: .*reduce-overhead"),
         ({"inductor": {"speed": 1}}, "unknown Inductor option 'speed'"),
