@@ -6,6 +6,7 @@ from .kv_update import CacheSlots, KvUpdate
 from .materialise import Materialise
 from .moe import Moe, ReduceIfNeeded
 from .op import KERNELS, Op, bind, op_class
+from .project import Project
 from .shards import GatherHeads, GatherShards, MergeShards
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "MlaAttention",
     "Moe",
     "Op",
+    "Project",
     "RankSelection",
     "ReduceIfNeeded",
     "SparseAttention",

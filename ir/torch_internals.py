@@ -106,6 +106,13 @@ def compile_with_inductor(module: fx.GraphModule, inputs: list[Any], settings: d
     return torch._TorchCompileInductorWrapper(None, settings, None)(module, inputs)
 
 
+def keep_in_memory() -> Any:
+    """An op of a tensor and its strides. Inductor stores its result, rather than inline it into each reader."""
+    from torch._inductor import inductor_prims
+
+    return inductor_prims.force_stride_order
+
+
 def reset_inductor() -> None:
     """Drop recorded CUDA graphs, as `torch.compiler.reset()` has Inductor's own backend do."""
     if torch.cuda.is_initialized():

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..ir import CacheSlots, IndexerTopk, KvUpdate, MlaAttention, Moe, Op, SparseAttention
+from ..ir import CacheSlots, IndexerTopk, KvUpdate, MlaAttention, Moe, Op, Project, SparseAttention
 from ..kernels.launchers import CardLauncher, InterpretingLauncher, Launcher
 from ..kernels.targets import OLDEST_ARCH, target_of
 from . import cost
@@ -15,6 +15,7 @@ from .comparison import run_compared
 from .dense import lower_mla_attention
 from .indexer import lower_indexer_topk
 from .moe import lower_moe
+from .project import lower_project
 from .sparse import lower_sparse_attention
 from .writes import lower_cache_slots, lower_kv_update
 
@@ -25,6 +26,7 @@ LOWERINGS: dict[type[Op], Callable[[Any, Launcher], Any]] = {
     IndexerTopk: lower_indexer_topk,
     SparseAttention: lower_sparse_attention,
     Moe: lower_moe,
+    Project: lower_project,
 }
 
 

@@ -24,6 +24,7 @@ PIPELINE: tuple[Pass, ...] = (
     match_attention,
     match_indexer,
     split_cache_writes,
+    *fusion.EARLY_PASSES,
     mask_bounds,
     *parallel.LATE_PASSES,
     *paging.PASSES,
@@ -32,7 +33,7 @@ PIPELINE: tuple[Pass, ...] = (
     merge_cache_writes,
     batch_slots,
     drop_ranking,
-    *fusion.PASSES,
+    *fusion.LATE_PASSES,
 )
 
 __all__ = ["PIPELINE", "Context", "Declined", "Pass", "run_passes"]

@@ -1,0 +1,53 @@
+"""Lowers `project`."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ..ir.project import Project
+from ..kernels.launchers import Launcher, TooLarge
+from ..kernels.projection_specs import ProjectSpec
+from ..kernels.specs import Schedule
+from .schedules import ceil_div
+
+
+class Tile(NamedTuple):
+    columns: int
+    parts: int
+    depth: int
+    warps: int
+    stages: int
+
+
+# For Hopper. `benchmarks/projections.py` times the alternatives.
+NARROW = Tile(16, 4, 128, 4, 4)
+WIDE = Tile(64, 1, 128, 4, 5)
+SMALLEST = Tile(32, 1, 64, 2, 3)
+
+
+def lower_project(op: Project, launcher: Launcher) -> list[Tensor]:
+    outs = op.empty_outputs()
+    # Every multiprocessor needs tiles of its own, or the card does not read at its full rate.
+    few = sum(len(weight) for weight in op.weights) < 2 * WIDE.columns * launcher.target.multiprocessors
+    try:
+        run_tiles(op, NARROW if few else WIDE, outs, launcher)
+    except TooLarge:
+        run_tiles(op, SMALLEST, outs, launcher)
+    return outs
+
+
+def run_tiles(op: Project, tile: Tile, outs: list[Tensor], launcher: Launcher) -> None:
+    tokens, width = op.rows.shape
+    rows, weights = op.rows.contiguous(), [weight.contiguous() for weight in op.weights]
+    arguments = {"rows": rows, "tokens": tokens, "width": width}
+    for number, (weight, out) in enumerate(zip(weights, outs, strict=True)):
+        arguments |= {f"weight{number}": weight, f"out{number}": out, f"columns{number}": len(weight)}
+    spec = ProjectSpec(
+        schedule=Schedule(rows=16 if tokens <= 16 else 32, keys=tile.columns, warps=tile.warps, stages=tile.stages),
+        weights=len(weights),
+        parts=tile.parts,
+        depth=tile.depth,
+        whole_steps=width % (tile.parts * tile.depth) == 0,
+    )
+    blocks = sum(ceil_div(len(weight), tile.columns) for weight in weights)
+    launcher.launch(spec, (blocks, ceil_div(tokens, spec.schedule.rows)), arguments)

@@ -1,0 +1,36 @@
+"""Advances the length counters of all layers in one launch, where each would have had its own."""
+
+from collections import Counter, defaultdict
+
+import torch
+from torch import fx
+
+from ...ir.checks import INTEGERS
+from ...ir.counters import AdvanceCounters
+from ..builder import Builder
+from ..graph import aliases, arguments, is_tensor, op_name, storages, value
+from ..manager import Context
+
+
+def batch_counters(graph: fx.Graph, context: Context) -> None:
+    inputs = [node for node in graph.find_nodes(op="placeholder") if is_tensor(node)]
+    holders = Counter(memory for node in inputs for memory in storages(node))
+    alike: dict[tuple[int, torch.dtype, torch.device], list[fx.Node]] = defaultdict(list)
+    for counter in inputs:
+        fake = value(counter)
+        if fake.ndim == 0 and fake.dtype in INTEGERS and all(holders[memory] == 1 for memory in storages(counter)):
+            last = max((user for view in aliases(counter) for user in view.users), default=None)
+            if last is not None and _only_advances(last, counter):
+                alike[arguments(last)["other"], fake.dtype, fake.device].append(last)
+    for (step, _, _), additions in alike.items():
+        if len(additions) > 1:
+            Builder(graph.output_node()).op(AdvanceCounters, counters=[node.args[0] for node in additions], step=step)
+            for node in additions:
+                graph.erase_node(node)
+
+
+def _only_advances(node: fx.Node, counter: fx.Node) -> bool:
+    if op_name(node) != "add_" or node.users:
+        return False
+    given = arguments(node)
+    return given["self"] is counter and type(given["other"]) is int and given["alpha"] == 1

@@ -1,0 +1,52 @@
+"""Runs the projections that share a decode step's few rows in one launch. No weight is copied or joined."""
+
+import math
+from collections import defaultdict
+
+from torch import fx
+
+from ...ir.project import HALF_FLOATS, MOST_WEIGHTS, Project
+from ..builder import Builder
+from ..graph import Writes, arguments, is_tensor, op_name, shape, value
+from ..manager import Context
+
+# With more rows the products take longer than reading the weights, and cuBLAS is better at them.
+MOST_TOKENS = 32
+
+
+def merge_projections(graph: fx.Graph, context: Context) -> None:
+    writes = Writes(graph)
+    sharing: dict[fx.Node, list[fx.Node]] = defaultdict(list)
+    for node in graph.nodes:
+        if op_name(node) == "linear" and _is_small_and_plain(node):
+            rows, weight = node.all_input_nodes[0], arguments(node)["weight"]
+            first = next(iter(sharing[rows]), node)
+            if weight < first and not any(writes.between(operand, first, node) for operand in (rows, weight)):
+                sharing[rows].append(node)
+    for linears in sharing.values():
+        if len(linears) > 1:
+            _merge(linears[:MOST_WEIGHTS])
+
+
+def _is_small_and_plain(node: fx.Node) -> bool:
+    given = arguments(node)
+    rows, weight = given["input"], given["weight"]
+    if given["bias"] is not None or "out" in given or not all(map(is_tensor, (node, rows, weight))):
+        return False
+    return (
+        value(node).dtype in HALF_FLOATS
+        and value(rows).dtype == value(weight).dtype == value(node).dtype
+        and all(size.is_Integer and size > 0 for size in (*shape(rows), *shape(weight)))
+        and math.prod(shape(rows)[:-1]) <= MOST_TOKENS
+        and value(weight).ndim == 2
+        and value(weight).is_contiguous()
+    )
+
+
+def _merge(linears: list[fx.Node]) -> None:
+    build, given = Builder(linears[0]), [arguments(node) for node in linears]
+    *leading, width = shape(given[0]["input"])
+    rows = build.contiguous(build.reshaped(given[0]["input"], [math.prod(leading), width]))
+    results = build.op(Project, rows=rows, weights=[each["weight"] for each in given])
+    for number, node in enumerate(linears):
+        build.replace(node, build.reshaped(build.item(results, number), shape(node)))

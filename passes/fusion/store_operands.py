@@ -1,0 +1,44 @@
+"""Has Inductor store, once, what several ops take. It would compute such a tensor anew for each, in every layer."""
+
+from collections import defaultdict
+
+from torch import fx
+
+from ...ir import Op
+from ...ir.torch_internals import keep_in_memory
+from ...ir.verifier import nodes_of
+from ..builder import Builder
+from ..graph import Writes, is_pure, is_tensor, op_name, shape, storages, value
+from ..manager import Context
+
+
+def store_operands(graph: fx.Graph, context: Context) -> None:
+    writes = Writes(graph)
+    takers: dict[fx.Node, set[fx.Node]] = defaultdict(set)
+    for op in nodes_of(graph, Op):
+        for operand in filter(is_tensor, op.all_input_nodes):
+            takers[_maker(operand)].add(op)
+    for node, ops in takers.items():
+        if len(ops) > 1 and op_name(node) not in ("", "getitem") and is_pure(node) and not writes.to(node):
+            build = Builder(node.next)
+            if (kept := stored(build, node)) is not node:
+                build.replace(node, kept)
+                node.next.update_arg(0, node)  # the first new node, which must go on reading the original
+
+
+def _maker(node: fx.Node) -> fx.Node:
+    """The node that made the memory of `node`."""
+    while (parent := next((n for n in node.all_input_nodes if storages(n) & storages(node)), None)) is not None:
+        node = parent
+    return node
+
+
+def stored(build: Builder, node: fx.Node) -> fx.Node:
+    """The same values, which Inductor keeps in memory, so that views of them cost no launch."""
+    if not all(size.is_Integer for size in shape(node)) or not value(node).is_contiguous():
+        return node
+    if value(node).numel() == 1:
+        # Inductor would inline a single value all the same.
+        twice = stored(build, build.repeat(build.reshape(node, [1]), [2]))
+        return build.reshape(build.slice(twice, 0, 0, 1), list(shape(node)))
+    return build.call(keep_in_memory(), node, list(value(node).stride()))
