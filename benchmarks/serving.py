@@ -29,41 +29,18 @@ NARROW = dict(
 )  # fmt: skip
 
 
-def paged_copy(model: Any, static: Any, batch: int, context: int, length: int) -> Any:
-    """A PagedCache with a StaticCache's first rows. Requests grow in turn, so that no request's pages are adjacent."""
-    cache = latentc.PagedCache(model, batch * context, context)
-    for request in range(batch):
-        cache.add(request)
-    for first in range(0, length, cache.block_size):
-        step, part = (
-            cache.prepare(dict.fromkeys(range(batch), cache.block_size)),
-            slice(first, first + cache.block_size),
-        )
-        for number, layer in enumerate(static.layers):
-            rows = {"attention": [layer.keys[:, 0, part], layer.values[:, 0, part]]}
-            if "indexer" in cache.groups:
-                rows["indexer"] = [layer.compressed_states["indexer"][:, part]]
-            for name, fields in rows.items():
-                cache.groups[name].write(number, step.slots[name], fields)
-    return cache
-
-
 def decode(name: str, way: str, stretch: int) -> timing.Job:
     workload = models.WORKLOADS[name]
-    context, batch = stretch * workload.context, workload.batch
-    length = context - models.HEADROOM
-    model, ids = models.build_model(workload), models.tokens(batch, 1)
-    cache = models.filled_cache(model, workload._replace(context=context))
-    if way != "static":
-        cache = paged_copy(model, cache, batch, context, length)
+    workload = workload._replace(context=stretch * workload.context)
+    model, batch = models.build_model(workload), workload.batch
+    ids = models.tokens(batch, 1)
+    # Filling a StaticCache takes one eager step, which would expand all of the longer context.
+    cache = models.filled_cache(model, workload) if stretch == 1 else None
+    cache = cache if way == "static" else models.paged_cache(model, workload, cache)
 
-    def rewind() -> None:
-        if way == "static":
-            models.set_length(cache, length)
-            return
-        for request, tokens in cache.lengths.items():
-            cache.rollback(request, tokens - length)
-        cache.select(range(batch))
+    def first_step() -> torch.Tensor:
+        models.rewind(cache, workload)
+        return step().float()
 
     arguments, counts = {CACHE_KEYWORD: cache}, dict.fromkeys(range(batch), 1)
     with latentc.record() as reports:
@@ -75,23 +52,19 @@ def decode(name: str, way: str, stretch: int) -> timing.Job:
         def step() -> torch.Tensor:
             return replay(counts, ids) if way == "replay" else forward(ids, **arguments).logits
 
-        rewind()
-        step()
+        first_step()
     if len(reports) != 1 or not reports[0].ops or reports[0].declined:
         raise AssertionError("\n".join(map(str, reports)))
     yield
 
     resident = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
-    for _ in range(3):
-        rewind()
-        logits = step().float()
-    # Inductor records its graph in the second call, so that call's allocations are the step's.
+    logits = models.warm_up(first_step)
+    # The graph is recorded in the second call, so that call's allocations are the step's.
     result: dict[str, Any] = (
         {} if way == "replay" else {"temporary MiB": (torch.cuda.max_memory_allocated() - resident) / 2**20}
     )
     result["ms"] = timing.wall_milliseconds(step, REPEATS)
-    result["GPU ms"] = sum(microseconds for _, microseconds in timing.launches(step)) / 1e3
     result["logits"] = logits.cpu().numpy()
     return result
 
@@ -167,6 +140,7 @@ def main() -> None:
         parser.error(f"needs a CUDA device, and names among {', '.join(jobs)}")
     print(f"{timing.machine()}, transformers {transformers.__version__}", flush=True)
     runs, static, failed = [job for name in names for job in jobs[name]], {}, False
+    models.share_cores(len(runs))
     for run, result in zip(runs, timing.in_turn(measure, runs), strict=True):
         label = run[0] if len(run) == 1 else f"{run[0]} {run[1]}" + (f", {run[2]} x context" if run[2] > 1 else "")
         if "error" in result:
