@@ -53,6 +53,31 @@ def mark_static_address(tensor: torch.Tensor) -> None:
     torch._dynamo.mark_static_address(tensor)
 
 
+def has_static_address(placeholder: fx.Node) -> bool:
+    """Whether Dynamo knows this input as a parameter, a buffer or a tensor that was marked."""
+    return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
+
+
+def lie_at(tensors: list[Any], addresses: list[int | None], places: list[int]) -> bool:
+    """Whether the tensors at `places` have those addresses."""
+    return torch._C._tensors_data_ptrs_at_indices_equal(tensors, addresses, places)
+
+
+def current_stream(device: torch.device) -> int:
+    """Its handle, in a tenth of the time that the public call takes."""
+    return torch._C._cuda_getCurrentRawStream(device.index)
+
+
+@contextlib.contextmanager
+def own_blas_workspace() -> Iterator[None]:
+    """Around a capture: cuBLAS takes its workspace from the graph's pool, and does not keep it for other work."""
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
+
+
 @contextlib.contextmanager
 def real_tensors() -> Iterator[None]:
     """Computes for real, whatever fake or tracing modes are active."""

@@ -14,6 +14,8 @@ from .options import Options
 from .passes import Declined
 from .report import Report, publish
 from .rewrite import rewrite
+from .runtime.capture import CapturedStep
+from .runtime.plain_steps import plain_step
 
 NAME = "latentc"
 _STRICT_ABOUT = ("attention", "indexer", "graph")
@@ -49,7 +51,11 @@ class Backend:
         if any(parsed.check or parsed.compare or op.runs_on != "triton" for op in report.rewrites):
             # Checks, references and the interpreter read values on the host, which a CUDA graph cannot capture.
             settings["triton.cudagraphs"] = False
-        compiled = compile_graph(module, inputs, settings)
+        # Whoever sets one of Inductor's own options for CUDA graphs gets Inductor's.
+        own_graphs = settings.get("triton.cudagraphs") and not any("cudagraph" in name for name in parsed.inductor)
+        step = plain_step(module.graph) if own_graphs and report.rewrites else None
+        compiled = compile_graph(module, inputs, settings | ({"triton.cudagraphs": False} if step else {}))
+        compiled = CapturedStep(compiled, step) if step else compiled
         # Only now: Inductor may send Dynamo back to trace the same frame again.
         publish(report)
         _warn_once(report)

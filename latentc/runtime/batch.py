@@ -8,7 +8,8 @@ from torch import Tensor
 from ..ir.checks import INTEGERS, expect, expect_within
 
 
-@dataclass(frozen=True, eq=False)
+# Not frozen: Dynamo would then list its fields again, slowly, before every compiled step.
+@dataclass(eq=False)
 class Batch:
     """Which tokens a step runs, and where their requests' blocks are. It holds no group's addresses.
 

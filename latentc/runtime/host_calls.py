@@ -1,9 +1,10 @@
 """The host's share of a plain `forward`, as two ops, so that a compiled one stays a single graph.
 
-Inductor runs them outside its CUDA graphs. A decode step has only the second, which then overlaps the device's work.
+They run outside CUDA graphs. A decode step has only the second, which then overlaps the device's work.
 """
 
 import contextlib
+import functools
 import itertools
 import weakref
 from collections.abc import Callable, Iterator
@@ -11,6 +12,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from . import capture
+from .plain_steps import DEFERRING_OPS
 
 _CACHES: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 _NUMBERS = itertools.count()
@@ -34,6 +38,11 @@ def _table_shape(handle: Tensor, length: Tensor, rows: int, tokens: int, columns
 
 def _advance_rows(handle: Tensor, table: Tensor | None, used: Tensor, tokens: int) -> None:
     """`used` is the step's own copy of `table`. Taking it orders this after that copy, and after nothing else."""
+    if not capture.defer(functools.partial(_advance, handle, None, tokens)):
+        _advance(handle, table, tokens)
+
+
+def _advance(handle: Tensor, table: Tensor | None, tokens: int) -> None:
     with _cache_of(handle) as cache:
         cache.advance_rows(tokens, table)
 
@@ -69,3 +78,4 @@ advance_rows = _define(
     _advance_rows,
     lambda *_: None,
 )
+DEFERRING_OPS.add(advance_rows)

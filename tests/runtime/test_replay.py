@@ -149,7 +149,7 @@ def test_a_graph_outlives_larger_batches_other_shapes_and_garbage_collection():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["deepseek_v3", "deepseek_v32"])
-def test_generate_under_inductors_cuda_graphs(family):
+def test_generate_under_cuda_graphs(family):
     model = families.build(family, device="cuda", first_k_dense_replace=2)
     ids, mask = families.prompt(left_pad=5, device="cuda")
     settings = dict(attention_mask=mask, max_new_tokens=24, do_sample=False)

@@ -1,0 +1,109 @@
+"""Replays a compiled decode step as one CUDA graph, with less host work before the launch than Inductor does."""
+
+import contextvars
+import functools
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..ir import torch_internals as internals
+from .plain_steps import PlainStep
+
+Work = Callable[[], None]
+# One for each set of addresses, as when several caches take turns.
+_MOST_GRAPHS = 16
+_CAPTURING = threading.Lock()
+_deferred: contextvars.ContextVar[list[Work] | None] = contextvars.ContextVar("deferred", default=None)
+
+
+def defer(work: Work) -> bool:
+    """If a step is being captured, has the host do `work` after each of its launches. Returns whether one is."""
+    deferred = _deferred.get()
+    if deferred is not None:
+        deferred.append(work)
+    return deferred is not None
+
+
+class _Graph(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    addresses: list[int | None]
+    results: Sequence[Tensor]
+    host_work: list[Work]
+    host_inputs: list[Tensor]  # held, so that their addresses cannot pass to tensors with other values
+
+
+class CapturedStep:
+    """The first call runs `compiled` as it is. Results are copies, which later calls leave alone."""
+
+    def __init__(self, compiled: Callable[..., Sequence[Tensor]], step: PlainStep) -> None:
+        self._compiled, self._step = compiled, step
+        self._buffers: dict[int, Tensor] | None = None
+        self._graphs: deque[_Graph] = deque(maxlen=_MOST_GRAPHS)
+        self._stream: int | None = None
+        self._lock = threading.Lock()
+
+    def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
+        if torch.cuda.is_current_stream_capturing():
+            return self._compiled(*inputs)
+        with self._lock:
+            stream = internals.current_stream(self._step.device)
+            if stream != self._stream:
+                # Every call uses the same buffers, so the work on the last stream must end first.
+                torch.cuda.synchronize(self._step.device)
+                self._stream = stream
+            if self._buffers is None:
+                return self._warm_up(inputs)
+            for place, buffer in self._buffers.items():
+                buffer.copy_(inputs[place])
+            captured = self._find(list(inputs)) or self._capture(inputs, self._buffers)
+            captured.graph.replay()
+            results = [result.clone() for result in captured.results]
+            torch.autograd.graph.increment_version([inputs[place] for place in self._step.written])
+            for work in captured.host_work:
+                work()
+            return results
+
+    def _run(self, inputs: Sequence[Tensor], buffers: dict[int, Tensor]) -> Sequence[Tensor]:
+        return self._compiled(*(buffers.get(place, given) for place, given in enumerate(inputs)))
+
+    def _warm_up(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        with torch.inference_mode(False):
+            buffers = {place: inputs[place].detach().clone() for place in self._step.copied}
+        results = self._run(inputs, buffers)
+        self._buffers = buffers
+        return results
+
+    def _find(self, inputs: list[Tensor]) -> _Graph | None:
+        for captured in self._graphs:
+            if internals.lie_at(inputs, captured.addresses, self._step.fixed):
+                return captured
+        return None
+
+    def _capture(self, inputs: Sequence[Tensor], buffers: dict[int, Tensor]) -> _Graph:
+        graph, device = torch.cuda.CUDAGraph(), self._step.device
+        pool = self._graphs[0].graph.pool() if self._graphs else None
+        host_work: list[Work] = []
+        collecting = _deferred.set(host_work)
+        try:
+            with (
+                _CAPTURING,
+                torch.cuda.device(device),
+                internals.own_blas_workspace(),
+                torch.cuda.graph(graph, pool, _capture_stream(device), "thread_local"),
+            ):
+                results = self._run(inputs, buffers)
+        finally:
+            _deferred.reset(collecting)
+        held = [inputs[place] for place in self._step.on_host]
+        self._graphs.appendleft(_Graph(graph, [given.data_ptr() for given in inputs], results, host_work, held))
+        return self._graphs[0]
+
+
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """Always the same, since a pool's memory is reused only on the stream that it was first taken on."""
+    return torch.cuda.Stream(device)
