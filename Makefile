@@ -10,7 +10,7 @@ PYTEST := OMP_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/python -m py
 .PHONY: demo test test-oldest lint
 
 demo: $(READY)
-	$(BIN)/python -m latentc.demo
+	$(BIN)/latentc demo
 
 test: $(READY)
 	$(PYTEST)

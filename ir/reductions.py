@@ -30,9 +30,9 @@ def summing_group(node: Any) -> str | None:
     return node.args[2] if isinstance(node.args[2], str) else None
 
 
-def reduction_after(start: fx.Node) -> fx.Node | None:
-    """A cross-rank sum that takes in the value of `start`."""
-    seen, pending = {start}, [start]
+def reduction_after(*starts: fx.Node) -> fx.Node | None:
+    """A cross-rank sum that takes in the value of any of `starts`."""
+    seen, pending = set(starts), list(starts)
     while pending:
         for user in pending.pop().users:
             if collective(user).startswith(_SUMS):

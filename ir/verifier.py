@@ -73,9 +73,9 @@ def _addresses_are_not_borrowed(graph: fx.Graph) -> Iterator[Violation]:
 
 
 def _routed_reductions_are_inside(graph: fx.Graph) -> Iterator[Violation]:
-    for node in nodes_of(graph, Moe) + nodes_of(graph, ReduceIfNeeded):
-        if (reduction := reduction_after(node)) is not None:
-            yield reduction, "routed experts are reduced outside their op, whose result is complete; give it the group"
+    # One walk serves all layers, since each one's result reaches the end of the graph through the residual.
+    if (reduction := reduction_after(*nodes_of(graph, Moe), *nodes_of(graph, ReduceIfNeeded))) is not None:
+        yield reduction, "routed experts are reduced outside their op, whose result is complete; give it the group"
 
 
 RULES: tuple[Callable[[fx.Graph], Iterator[Violation]], ...] = (

@@ -1,4 +1,4 @@
-"""Compiles a small stock DeepSeek-V3 with random weights, checks it and times it: python -m latentc.demo"""
+"""Compiles a small stock DeepSeek-V3 with random weights, checks it and times it."""
 
 import statistics
 import sys
@@ -7,8 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import transformers
 
-import latentc
+from .hf import cache_argument
+from .report import record
 
 # Two layers with V3's head sizes.
 SIZES = dict(
@@ -28,13 +30,7 @@ def step_milliseconds(step: Callable[[], torch.Tensor]) -> float:
 
 
 @torch.no_grad()
-def main() -> None:
-    try:
-        import transformers
-
-        from .hf import cache_argument
-    except ImportError:
-        sys.exit("The demo needs transformers: pip install 'transformers>=5.17'")
+def run_demo() -> None:
     on_gpu = torch.cuda.is_available()
     device, dtype, batch, cached = ("cuda", torch.bfloat16, 16, 8000) if on_gpu else ("cpu", torch.float32, 1, 2000)
     tolerance = 3e-2 if on_gpu else 1e-4
@@ -53,7 +49,7 @@ def main() -> None:
     name = torch.cuda.get_device_name() if on_gpu else "the CPU"
     print(f"DeepSeek-V3, 2 small layers, {dtype}, on {name}: decoding {batch} x {cached} cached tokens. Compiling...\n")
     eager, compiled = decoder(model), decoder(torch.compile(model, backend="latentc", mode="reduce-overhead"))
-    with latentc.record() as reports:
+    with record() as reports:
         errors = [float((compiled() - (right := eager())).norm() / right.norm()) for _ in range(3)]
     print(*reports, sep="\n")
     print(f"\nLogits differ from eager by {max(errors):.1e} (relative; limit {tolerance:.0e})")
@@ -64,4 +60,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run_demo()

@@ -1,5 +1,6 @@
 """Helpers for testing a rewrite without waiting for Inductor."""
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -12,8 +13,9 @@ from .ir import Op
 from .ir.op import named_arguments
 from .ir.printer import format_graph
 from .ir.verifier import nodes_of
-from .options import Options
-from .passes import PIPELINE, Declined, Pass
+from .options import Options, with_pass
+from .passes import PIPELINE, Context, Declined, Pass
+from .passes.graph import op_name, remove_dead_code
 from .report import Report
 from .rewrite import rewrite
 
@@ -45,6 +47,11 @@ class Rewritten:
     def ops(self) -> Counter[str]:
         """The IR ops of the last graph."""
         return self.reports[-1].ops
+
+    @property
+    def aten_ops(self) -> Counter[str]:
+        """The last graph's ATen ops, by names such as "mul"."""
+        return Counter(filter(None, map(op_name, self.graphs[-1].nodes)))
 
     @property
     def declined(self) -> list[Declined]:
@@ -83,3 +90,48 @@ def check_rewrite(function: Callable[..., Any], *args: Any, tolerance: float = 1
         ]
     torch.testing.assert_close(*outcomes, atol=tolerance, rtol=tolerance, equal_nan=True)
     return rewritten
+
+
+def check_pass(
+    under_test: Pass,
+    function: Callable[..., Any],
+    *args: Any,
+    before: str | None = None,
+    declines: str | None = None,
+    **settings: Any,
+) -> Rewritten:
+    """As `check_rewrite`, for one pass: alone, or among the others and ahead of the one named `before`.
+
+    It must change the graph or, given `declines`, leave it alone for a reason that holds those words.
+    """
+    changes: list[bool] = []
+    reasons: list[str] = []
+
+    @functools.wraps(under_test)
+    def watched(graph: fx.Graph, context: Context) -> None:
+        remove_dead_code(graph)
+        text, earlier = format_graph(graph), len(context.declined)
+        under_test(graph, context)
+        remove_dead_code(graph)
+        changes.append(format_graph(graph) != text)
+        reasons.extend(declined.reason for declined in context.declined[earlier:])
+
+    others = [each for each in PIPELINE if each is not under_test]
+    passes = [watched] if before is None else with_pass(watched, before=before, passes=others)
+    rewritten = check_rewrite(function, *args, passes=passes, **settings)
+    name = under_test.__name__
+    # The backend would go on with Inductor after a crash, which in a test hides it.
+    for report in rewritten.reports:
+        _require(not report.failure, f"rewriting with {name} failed:\n{report.failure}")
+    _require(bool(changes), f"{name} never ran: Dynamo found no tensor operations to compile")
+    if declines is None:
+        _require(any(changes), f"{name} changed nothing; its reasons: {reasons or 'none'}\n{rewritten}")
+    else:
+        _require(any(declines in reason for reason in reasons), f"{name} gave no reason with {declines!r}: {reasons}")
+        _require(not any(changes), f"{name} declined, but changed the graph:\n{rewritten}")
+    return rewritten
+
+
+def _require(condition: bool, message: str) -> None:
+    if not condition:
+        raise AssertionError(message)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from torch import fx
 
-from ..ir.source import source_of
+from ..ir.source import module_of, place_of
 from ..ir.verifier import VerificationError, verify
 from .graph import Decline, remove_dead_code
 
@@ -18,10 +18,11 @@ class Declined:
     what: str
     reason: str
     source: str  # the model's file and line
+    module: str = field(default="", compare=False)  # its path in the model; layers that decline alike count as one
 
     @classmethod
     def at(cls, node: fx.Node, what: str, reason: str) -> "Declined":
-        return cls(what, reason, str(source_of(node) or "an unknown line"))
+        return cls(what, reason, place_of(node), module_of(node))
 
     def __str__(self) -> str:
         return f"{self.what} at {self.source}: {self.reason}"

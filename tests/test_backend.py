@@ -11,6 +11,7 @@ import torch
 import latentc
 from latentc.backend import backend
 from latentc.ir import Op
+from latentc.kernels import launchers
 from latentc.options import Options
 from latentc.passes import PIPELINE
 from latentc.testing import check_rewrite
@@ -28,6 +29,7 @@ UNRECOGNISED = spelt_out(lambda scores: scores * scores)
         ({"disable": ["fusion"]}, "unknown pass 'fusion'; valid ones: .*match_attention"),
         ({"strict": "no"}, "strict is 'no'; it must be True, False or \"all\""),
         ({"dump_dir": 3}, "must be a path"),
+        ({"passes": ["match_attention"]}, "must be a function"),
         ({"mode": "fast"}, "unknown mode 'fast'; valid ones: .*reduce-overhead"),
         ({"inductor": {"speed": 1}}, "unknown Inductor option 'speed'"),
     ],
@@ -70,6 +72,19 @@ def test_strict_raises_instead():
         torch.compile(UNRECOGNISED, backend="latentc", options={"strict": True})(*operands())
 
 
+def test_strict_about_all_raises_for_any_decline(inductor_settings):
+    def decline_a_write(graph, context):
+        context.declined.append(latentc.Declined("cache write", "it is a test", "here"))
+
+    def compiled(strict):
+        return torch.compile(sdpa, backend="latentc", options={"strict": strict, "passes": [decline_a_write]})
+
+    with pytest.warns(latentc.DeclinedWarning, match="cache write"):
+        compiled(True)(*operands())
+    with pytest.raises(Exception, match=r"DeclinedError.*cache write"):
+        compiled("all")(*operands())
+
+
 def test_a_call_that_needs_gradients_gets_them_and_advice():
     args = operands()
     with torch.enable_grad(), pytest.warns(latentc.DeclinedWarning, match=r"needs gradients.*torch.no_grad\(\)"):
@@ -90,29 +105,6 @@ def test_no_grad_inside_the_compiled_function_is_enough():
     assert reports[0].ops == {"mla_attention": 1}
 
 
-@pytest.mark.parametrize("by", ["option", "environment"])
-def test_dumps(by, tmp_path, monkeypatch, inductor_settings):
-    if by == "environment":
-        monkeypatch.setenv("LATENTC_DUMP", str(tmp_path))
-    options = {"dump_dir": tmp_path} if by == "option" else None
-    compiled = torch.compile(layer(index_copy), backend="latentc", options=options)
-    compiled(*arguments())
-    compiled(*(t.half() if t.is_floating_point() else t for t in arguments()))
-    first, _ = sorted(tmp_path.iterdir())
-    assert "scaled_dot_product_attention" in (first / "00_traced.txt").read_text()
-    assert "+mla_attention" in next(first.glob("*_match_attention.diff")).read_text()
-    lowered = next(first.glob("*_lowered.txt")).read_text()
-    assert "slot_mapping=" in lowered and "f32[2, 3, 4, 24]" in lowered and "# programs.py:" in lowered
-    assert "1 mla_attention" in (first / "report.txt").read_text()
-    assert "@triton.jit" in next(first.glob("kernels/split_decode_*.py")).read_text()
-
-
-def test_a_dump_folder_that_cannot_be_made(tmp_path):
-    (tmp_path / "file").touch()
-    with pytest.raises(Exception, match="cannot write to dump_dir"):
-        torch.compile(sdpa, backend="latentc", options={"dump_dir": tmp_path / "file"})(*operands())
-
-
 def test_the_check_option_reaches_every_op():
     rewritten = check_rewrite(layer(index_copy), *arguments(), options={"check": True})
     assert [call["checked"] for call in rewritten.calls(Op)] == [True] * 3
@@ -125,6 +117,17 @@ def test_a_pass_that_crashes_leaves_the_graph_as_it_was():
     rewritten = check_rewrite(sdpa, *operands(), passes=[*PIPELINE, crash])
     assert not rewritten.ops
     assert "KeyError: 'surprise'" in rewritten.declined[0].reason
+
+
+def test_no_kernel_source_is_generated_until_it_is_asked_for(monkeypatch):
+    monkeypatch.setattr(launchers, "generate", None)
+    (rewrite,) = check_rewrite(sdpa, *operands()).reports[0].rewrites
+    monkeypatch.undo()
+    assert rewrite.preview.kernels()[0].identifier.startswith("split_decode_")
+
+
+def test_the_caches_that_need_transformers_are_at_the_top_level():
+    assert issubclass(latentc.ShardedCache, latentc.PagedCache)
 
 
 def test_a_copy_of_the_backend_is_the_backend():

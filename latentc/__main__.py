@@ -1,0 +1,70 @@
+"""The `latentc` command."""
+
+import argparse
+import dataclasses
+import importlib.util
+import json
+import sys
+import warnings
+from collections.abc import Sequence
+
+from .kernels.targets import TARGETS
+
+CARDS = {"a100": 80, "h100": 90, "h200": 90, "b200": 100, "rtx5090": 120} | {f"sm_{arch}": arch for arch in TARGETS}
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("latentc", description="A torch.compile backend for latent attention.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("demo", help="compile a small DeepSeek with random weights, check it and time it")
+    about = "show what each layer of a transformers model becomes; needs neither weights nor a GPU"
+    explain = commands.add_parser("explain", help=about, description=about)
+    explain.add_argument("model", metavar="MODEL", help="a hub name, a folder or a config.json")
+    explain.add_argument("--card", type=str.lower, choices=CARDS, default="h200", help="default: h200")
+    explain.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], help="default: the config's")
+    explain.add_argument("--batch", type=_count, default=1, help="sequences; default: 1")
+    explain.add_argument("--queries", type=_count, default=1, help="new tokens in each; default: 1, a decode step")
+    explain.add_argument("--context", type=_count, default=4096, help="the cache's length; default: 4096")
+    explain.add_argument("--json", action="store_true", help="print one JSON object")
+    return parser
+
+
+def _explain(given: argparse.Namespace) -> None:
+    import transformers
+
+    from .survey import survey
+    from .weightless import ModelError
+
+    if given.queries > given.context:
+        sys.exit(f"latentc: {given.queries} queries do not fit a context of {given.context}; raise --context")
+    # The libraries' advice is about running the model, which this does not do.
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            target = TARGETS[CARDS[given.card]]
+            found = survey(given.model, target, given.dtype, given.batch, given.queries, given.context)
+    except ModelError as error:
+        sys.exit(f"latentc: {error}")
+    print(json.dumps(dataclasses.asdict(found), indent=2) if given.json else found)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    given = _parser().parse_args(arguments)
+    if importlib.util.find_spec("transformers") is None:
+        sys.exit(f'latentc: {given.command} needs transformers: pip install "transformers>=5.17"')
+    if given.command == "explain":
+        _explain(given)
+    else:
+        from .demo import run_demo
+
+        run_demo()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,137 @@
+"""`latentc explain`, on real sizes and on configs that are wrong."""
+
+import json
+import re
+
+import pytest
+import torch
+import transformers
+import triton
+
+from latentc import Declined
+from latentc.__main__ import main
+from latentc.options import Options
+from latentc.weightless import load_config
+from tests import families
+
+V3 = {"model_type": "deepseek_v3", "num_hidden_layers": 1}
+
+
+@pytest.fixture(autouse=True)
+def same_verbosity(monkeypatch):
+    monkeypatch.setattr(transformers.logging, "set_verbosity", lambda level: None)
+
+
+@pytest.fixture
+def explain(tmp_path, capsys):
+    def run(config, *flags):
+        (tmp_path / "config.json").write_bytes(config if isinstance(config, bytes) else json.dumps(config).encode())
+        main(["explain", str(tmp_path), *flags])
+        out = capsys.readouterr().out
+        return json.loads(out) if "--json" in flags else out
+
+    return run
+
+
+def kernels(layer, op):
+    return " ".join(kernel for match in layer["matched"] if match["op"] == op for kernel in match["kernels"])
+
+
+@pytest.mark.models
+def test_each_layer_of_v32_at_its_real_sizes(explain):
+    found = explain({"model_type": "deepseek_v32", "num_hidden_layers": 2, "first_k_dense_replace": 1}, "--json")
+    assert found["ops"] == {"kv_update": 4, "indexer_topk": 2, "sparse_attention": 2, "moe": 1}
+    first, second = found["layers"]
+    assert (first["module"], second["module"]) == ("model.layers.0", "model.layers.1")
+    assert "select_topk" in kernels(first, "indexer_topk")
+    assert not kernels(first, "moe") and "experts" in kernels(second, "moe")
+    # 5.17 stores keys and values for each of 128 heads.
+    row = 128 * (192 + 128) if transformers.__version__.startswith("5.17.") else 512 + 64
+    assert first["cache_bytes_per_token"] == 2 * (row + 128) == found["cache_bytes_per_token"] / 2
+
+
+def test_layers_that_are_alike_are_printed_once(explain):
+    text = explain(V3 | {"num_hidden_layers": 2}, "--queries", "512", "--batch", "3", "--dtype", "float32")
+    assert "model.layers.0-1: 2,304 cache bytes a token" in text
+    assert text.count("mla_attention, expanded form, from modeling_deepseek_v3.py:") == 1
+    assert "q f32[3, 512, 128, 128]" in text
+
+
+@pytest.mark.parametrize(
+    ("card", "release", "note"),
+    [("H200", "3.7.1", None), ("a100", "3.7.1", "this card is sm_80"), ("h100", "9.9.0", "Gluon.*this is 9.9")],
+)
+def test_the_hopper_schedules_give_way_and_the_report_says_so(card, release, note, explain, monkeypatch):
+    monkeypatch.setattr(triton, "__version__", release)
+    found = explain(V3, "--json", "--card", card)
+    assert ("hopper" in kernels(found["layers"][0], "mla_attention")) == (note is None)
+    assert [bool(re.search(f"portable schedules.*{note}", text)) for text in found["notes"]] == [True] * bool(note)
+
+
+def test_a_decline_is_shown_under_its_layer(explain, monkeypatch):
+    def refuse(graph, context):
+        (node,) = graph.find_nodes(op="call_function", target=torch.ops.aten.scaled_dot_product_attention.default)
+        context.declined.append(Declined.at(node, "attention", "it is a test"))
+
+    monkeypatch.setattr(Options, "parse", lambda: Options(passes=[refuse]))
+    text = explain(V3)
+    assert re.search(r"model.layers.0: .*\n  declined attention at modeling_deepseek_v3.py:\d+: it is a test", text)
+
+
+def test_a_sliding_window_adds_no_bytes_once_it_is_full(explain):
+    found = explain(families.build("dots3_note").config.to_dict(), "--json", "--context", "64")
+    assert [layer["cache_bytes_per_token"] for layer in found["layers"]] == [4 * (64 + 16 + 32), 0]
+
+
+def test_a_model_without_latent_attention(explain):
+    text = explain({"model_type": "llama", "num_hidden_layers": 1})
+    assert "model.layers.0: 16,384 cache bytes a token\n  no latent attention" in text
+
+
+def test_a_hub_name_is_fetched(tmp_path, monkeypatch):
+    (tmp_path / "cached").write_text(json.dumps(V3))
+    files = {("someone/model", "config.json"): tmp_path / "cached"}
+    monkeypatch.setattr(transformers.utils, "cached_file", lambda *name: files[name])
+    assert load_config("someone/model")[0].num_hidden_layers == 1
+    with pytest.raises(ValueError, match=r"someone/other is no file or folder, and its config\.json could not be"):
+        load_config("someone/other")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_as_windows_saves_it(encoding, tmp_path):
+    (tmp_path / "v3.json").write_text(json.dumps(V3, indent=2), encoding, newline="\r\n")
+    assert load_config(str(tmp_path / "v3.json"))[0].num_hidden_layers == 1
+
+
+def test_a_checkpoint_with_its_own_type_code_and_quantisation(tmp_path):
+    config = V3 | dict(model_type="own", architectures=["DeepseekV3ForCausalLM"], auto_map={"AutoConfig": "own.Own"})
+    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "fp8"}}))
+    (tmp_path / "own.py").write_text("raise SystemExit('the code of the checkpoint ran')")
+    loaded, notes = load_config(str(tmp_path))
+    assert type(loaded) is transformers.DeepseekV3Config and len(notes) == 2
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (b"", "is empty"),
+        (b'{"model_type": "deepseek_v3",\n}', "is not JSON: .*line 2 column 1"),
+        (b'{"name": "caf\xe9"}', "is not JSON: byte 13 is not utf-8 text"),
+        (b"[]", "holds a list"),
+        ({}, 'has no "model_type"'),
+        ({"model_type": "deepseek_v9"}, "'deepseek_v9', unknown to transformers"),
+        ({"model_type": "vit"}, "no model that generates text"),
+        (V3 | {"kv_lora_rank": "wide"}, "not a valid deepseek_v3 config.*kv_lora_rank"),
+        (V3 | {"kv_lora_rank": -1}, "cannot build a deepseek_v3.*negative"),
+        (V3 | {"dtype": "int8"}, "int8"),
+    ],
+)
+def test_a_bad_config_is_one_line(config, message, explain):
+    with pytest.raises(SystemExit, match=rf"\Alatentc: [^\n]*{message}[^\n]*\Z"):
+        explain(config)
+
+
+@pytest.mark.parametrize(("name", "message"), [("", "has no config.json"), ("gone.json", "there is no file or folder")])
+def test_a_missing_config_is_one_line(name, message, tmp_path):
+    with pytest.raises(SystemExit, match=rf"\Alatentc: [^\n]*{message}[^\n]*\Z"):
+        main(["explain", str(tmp_path / name)])
