@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher as symbolic_kernels
+from torch._higher_order_ops.flex_attention import flex_attention as FLEX_ATTENTION
 from torch._library.fake_class_registry import FakeScriptObject
 from torch.fx.experimental import proxy_tensor
 from torch.utils._pytree import tree_leaves
 from torch.utils._sympy.functions import FloorDiv, Max, Min, Mod, PythonMod
 
-__all__ = ["FloorDiv", "Max", "Min", "Mod", "PythonMod", "symbolic_kernels", "tree_leaves"]
+__all__ = ["FLEX_ATTENTION", "FloorDiv", "Max", "Min", "Mod", "PythonMod", "symbolic_kernels", "tree_leaves"]
 
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
 

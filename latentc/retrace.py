@@ -21,15 +21,22 @@ class _WithoutGradients(PropagateUnbackedSymInts):
 
 @dataclass(frozen=True)
 class _Untraced:
-    """In place of a DTensor or a mesh: the node that gives it."""
+    """In place of a DTensor, a mesh or one of flex attention's subgraphs: the node that gives it."""
 
     node: fx.Node
 
 
-class _AroundDTensors(_WithoutGradients):
-    """Copies the calls on DTensors as they are. Traced, they would lose `to_local()` and bake in fake tensors."""
+class _AroundUntraceables(_WithoutGradients):
+    """Copies two kinds of call as they are.
+
+    Those on DTensors would lose `to_local()` and bake in fake tensors. Flex attention fails on any tensor it indexes.
+    """
 
     def run_node(self, node: fx.Node) -> Any:
+        if node.op == "get_attr" and any(user.target is internals.FLEX_ATTENTION for user in node.users):
+            tracer = internals.active_tracer()
+            setattr(tracer.root, str(node.target), self.fetch_attr(str(node.target)))
+            return _Untraced(tracer.graph.get_attr(node.target))
         example = node.meta.get("example_value")
         distributed = any(map(internals.is_distributed, internals.tree_leaves(example)))
         if node.op == "output" or not (
@@ -75,7 +82,7 @@ def retrace(module: fx.GraphModule) -> fx.GraphModule:
     tensors: list[Any] = [value for value in inputs if isinstance(value, torch.Tensor)]
     fake_mode = tensors[0].fake_mode
     with internals.outside_dynamo_tracing(), fake_mode, preserve_node_meta(), torch.no_grad():
-        traced = make_fx(lambda *args: _AroundDTensors(module).run(*args), pre_dispatch=True)(*inputs)
+        traced = make_fx(lambda *args: _AroundUntraceables(module).run(*args), pre_dispatch=True)(*inputs)
     _tidy(traced, module.graph.find_nodes(op="placeholder"))
     return traced
 
