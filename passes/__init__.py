@@ -2,6 +2,7 @@
 
 from . import fusion, paging, parallel
 from .assemble_cat import assemble_cat
+from .assemble_softmax import assemble_softmax
 from .batch_slots import batch_slots
 from .drop_ranking import drop_ranking
 from .functionalise_locals import functionalise_locals
@@ -10,6 +11,7 @@ from .mask_bounds import mask_bounds
 from .match_attention import match_attention, match_sparse_attention
 from .match_indexer import match_indexer
 from .merge_cache_writes import merge_cache_writes
+from .pair_einsums import pair_einsums
 from .protect_searchsorted import protect_searchsorted
 from .real_rotation import real_rotation
 from .share_metadata import share_metadata
@@ -18,6 +20,8 @@ from .split_cache_writes import split_cache_writes
 PIPELINE: tuple[Pass, ...] = (
     assemble_cat,
     functionalise_locals,
+    pair_einsums,
+    assemble_softmax,
     real_rotation,
     *parallel.EARLY_PASSES,
     match_sparse_attention,

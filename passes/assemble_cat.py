@@ -15,16 +15,17 @@ def assemble_cat(graph: fx.Graph, context: Context) -> None:
     writes = Writes(graph)
     for buffer in [node for node in graph.nodes if op_name(node) in _ALLOCATIONS]:
         copies = writes.to(buffer)
-        if len(copies) > 1 and all(op_name(copy) == "copy_" for copy in copies):
+        if copies and all(op_name(copy) == "copy_" for copy in copies):
             _assemble(buffer, copies, writes)
 
 
 def _assemble(buffer: fx.Node, copies: list[fx.Node], writes: Writes) -> None:
     last = copies[-1]
     tracer = Tracer(last.next, writes, in_place=True)
-    runs = [_run_written(tracer, buffer, copy) for copy in copies]
-    placed = [(*run, copy) for run, copy in zip(runs, copies, strict=True) if run is not None]
-    if len(placed) < len(copies) or len({dim for dim, *_ in placed}) != 1:
+    # A model without a rope part still copies one, of width 0.
+    runs = {copy: _run_written(tracer, buffer, copy) for copy in copies if 0 not in shape(copy)}
+    placed = [(*run, copy) for copy, run in runs.items() if run is not None]
+    if len(placed) < len(runs) or len({dim for dim, *_ in placed}) != 1:
         return
     placed.sort(key=lambda run: tracer.prover.example(run[1]))
     dim, edge = placed[0][0], sympy.Integer(0)
@@ -65,4 +66,5 @@ def _run_written(tracer: Tracer, buffer: fx.Node, copy: fx.Node) -> tuple[int, s
     if written.node is not buffer or [i.terms for i in written.index] != [i.terms for i in whole.index]:
         return None
     partial = [dim for dim, size in enumerate(shape(target)) if not tracer.prover.equal(size, shape(buffer)[dim])]
+    partial = partial or list(range(len(shape(target))))[-1:]
     return (partial[0], written.index[partial[0]].offset, shape(target)[partial[0]]) if len(partial) == 1 else None

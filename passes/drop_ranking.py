@@ -1,21 +1,22 @@
 """Removes `rank_selection` where only sparse attention sees the selection, which needs neither order nor filling."""
 
 import math
+from typing import NamedTuple
 
 import sympy
-import torch
 from torch import fx
 
 from ..ir import RankSelection, SparseAttention, op_class
 from ..ir.op import named_arguments
 from ..ir.sizes import Prover
 from ..ir.verifier import nodes_of
-from .analysis.views import COPIES, RESHAPES
+from .analysis.views import CONCATENATIONS, COPIES, PADS, RESHAPES
 from .builder import Builder
 from .graph import (
     arguments,
     descendants,
     fake_mode_of,
+    is_pointwise,
     is_pure,
     is_size,
     is_tensor,
@@ -27,7 +28,6 @@ from .graph import (
 from .manager import Context
 
 _RELABELLING = RESHAPES | COPIES | {"getitem"}
-_UNTAGGED_POINTWISE = ("where", "masked_fill", "__and__", "__or__", "floor_divide")
 _VISIBILITY = ("key_start", "key_end", "mask", "holes")
 
 
@@ -42,44 +42,62 @@ def drop_ranking(graph: fx.Graph, context: Context) -> None:
                 build.replace(user, given["indices" if user.args[1] else "scores"])
 
 
-def _ignores_order(node: fx.Node, users: list[fx.Node]) -> bool:
-    """Whether shuffling each query's selection only shuffles what the attentions get as indices.
+class _Runs(NamedTuple):
+    """A tensor that is whole runs of `length` along its last dimension, one a query, each shuffled within itself.
 
-    Every tensor on the way is whole runs, one a query, along its last dimension.
+    Tensors with the same `origin` are shuffled alike. If `spread`, one more dimension follows, which is not shuffled.
     """
+
+    length: sympy.Expr
+    origin: fx.Node
+    spread: bool = False
+
+
+def _ignores_order(node: fx.Node, users: list[fx.Node]) -> bool:
+    """Whether shuffling each query's selection only shuffles what the attentions get as indices."""
     prover = Prover(fake_mode_of(node.graph).shape_env)
-    runs: dict[fx.Node, sympy.Expr] = {node: shape(named_arguments(node)["indices"])[-1]}
+    known = {node: _Runs(shape(named_arguments(node)["indices"])[-1], node)}
     for user in users:
-        shuffled = [source for source in user.all_input_nodes if source in runs]
-        run, name = runs[shuffled[0]], op_name(user)
+        shuffled = [source for source in user.all_input_nodes if source in known]
+        runs = known[shuffled[0]]
         if op_class(user) is SparseAttention:
-            if shuffled != [named_arguments(user)["indices"]] or not prover.equal(shape(shuffled[0])[-1], run):
+            is_whole = not runs.spread and prover.equal(shape(shuffled[0])[-1], runs.length)
+            if shuffled != [named_arguments(user)["indices"]] or not is_whole:
                 return False
             continue
-        if (
-            not is_pure(user)
-            or not is_tensor(user)
-            or not shape(user)
-            or len({runs[source] for source in shuffled}) > 1
-        ):
+        if not is_pure(user) or not is_tensor(user) or not shape(user) or any(known[s] != runs for s in shuffled):
             return False
-        if name in _RELABELLING:
-            allowed = user.args[0] in runs
-        elif name in ("pad", "constant_pad_nd"):
-            given = arguments(user)
-            allowed = len(given["pad"]) == 2 and given.get("mode", "constant") == "constant"
-            allowed &= all(prover.at_most(0, number(extra)) for extra in given["pad"])
-            allowed, run = allowed and prover.equal(shape(shuffled[0])[-1], run), shape(user)[-1]
-        elif name == "searchsorted":
-            allowed = shuffled == [arguments(user)["self"]]
-        else:
-            tensors = filter(is_tensor, user.all_input_nodes)
-            allowed = torch.Tag.pointwise in user.target.tags or name in _UNTAGGED_POINTWISE  # type: ignore[union-attr]
-            allowed &= all(shape(t) == shape(user) if t in runs else shape(t)[-1:] in ((), (1,)) for t in tensors)
-        if not allowed or prover.quotient(shape(user)[-1], run) is None:
+        after = _after(prover, user, shuffled, runs)
+        if after is None or prover.quotient(shape(user)[-1 - after.spread], after.length) is None:
             return False
-        runs[user] = run
+        known[user] = after
     return True
+
+
+def _after(prover: Prover, node: fx.Node, shuffled: list[fx.Node], runs: _Runs) -> _Runs | None:
+    name = op_name(node)
+    if is_pointwise(node):
+        dim = -1 - runs.spread
+        others = [source for source in node.all_input_nodes if is_tensor(source) and source not in shuffled]
+        alike = all(shape(source)[: dim + 1 or None] == shape(node)[: dim + 1 or None] for source in shuffled)
+        return runs if alike and all(shape(t)[dim : dim + 1 or None] in ((), (1,)) for t in others) else None
+    if name in _RELABELLING and node.args[0] in shuffled:
+        if name in RESHAPES and runs.spread:
+            # A pooled indexer selects groups, and lists the tokens of each.
+            return _Runs(runs.length * shape(shuffled[0])[-1], node)
+        spreads = name in RESHAPES and shape(node) == (*shape(shuffled[0]), 1) and runs.length != 1
+        return runs._replace(spread=True) if spreads else runs
+    if runs.spread:
+        return None
+    if name == "searchsorted":
+        return runs if shuffled == [arguments(node)["self"]] else None
+    if name in PADS:
+        given = arguments(node)
+        extends = len(given["pad"]) == 2 and given.get("mode", "constant") == "constant"
+        extends &= all(prover.at_most(0, number(extra)) for extra in given["pad"])
+    else:
+        extends = name in CONCATENATIONS and not (arguments(node)["dim"] + 1) % len(shape(node))
+    return _Runs(shape(node)[-1], node) if extends and all(shape(s)[-1] == runs.length for s in shuffled) else None
 
 
 def _ignores_filling(node: fx.Node, users: list[fx.Node]) -> bool:

@@ -100,6 +100,11 @@ def is_pure(node: fx.Node) -> bool:
     return bool(schema_of(node).returns) and torch.Tag.nondeterministic_seeded not in node.target.tags  # type: ignore[union-attr]
 
 
+def is_pointwise(node: fx.Node) -> bool:
+    untagged = ("where", "masked_fill", "__and__", "__or__", "floor_divide")
+    return op_name(node) in untagged or torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
 def remove_dead_code(graph: fx.Graph) -> None:
     for node in reversed(graph.nodes):
         if not node.users and (node.op == "get_attr" or is_pure(node)):

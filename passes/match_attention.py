@@ -2,39 +2,28 @@
 
 import contextlib
 import dataclasses
-from dataclasses import dataclass
+import math
 from typing import Any
 
+import torch
 from torch import fx
 
 from ..ir import MlaAttention, SparseAttention
 from ..ir.checks import FLOATS
-from .analysis.access import Access, Axis, size_of
-from .analysis.latent import Latent, find_latent, is_compression, terms_of
+from .analysis.access import Axis, Index, size_of
+from .analysis.latent import Latent, Term, find_latent, terms_of
 from .analysis.lineage import nearest_products, resembles_mla
 from .analysis.materialise import Materialiser
+from .analysis.projection import Projection, emit_sum
+from .analysis.repetition import without_repeats
+from .analysis.roles import Roles, is_compression, latent_roles
 from .analysis.scores import emit_mask
 from .analysis.selection import Selection, take_selection
 from .analysis.softmax_attention import Site, SoftmaxAttention, find_sites, recognise
 from .analysis.tracer import Tracer
-from .graph import Decline, Writes, is_tensor, shape, value
+from .analysis.views import PADS
+from .graph import Decline, Writes, arguments, is_tensor, number, shape, value
 from .manager import Context, Declined
-
-
-@dataclass
-class _Roles:
-    batch: list[Axis]
-    queries: list[Axis]
-    heads: list[Axis]
-
-    @classmethod
-    def of(cls, rows: list[Axis], batch: set[Axis], heads: set[Axis]) -> "_Roles":
-        groups = batch, set(rows) - batch - heads, heads
-        return cls(*([axis for axis in rows if axis in group] for group in groups))
-
-    @property
-    def rows(self) -> tuple[list[Axis], ...]:
-        return self.batch, self.queries, self.heads
 
 
 def match_sparse_attention(graph: fx.Graph, context: Context) -> None:
@@ -50,9 +39,15 @@ def match_attention(graph: fx.Graph, context: Context) -> None:
     for site in find_sites(graph):
         try:
             _rewrite(site, writes, sparse=False)
+        except _Ordinary:
+            pass
         except Decline as decline:
-            if resembles_mla(site):
+            if resembles_mla(site, writes):
                 context.declined.append(Declined.at(site.result, "attention", str(decline)))
+
+
+class _Ordinary(Decline):
+    """It was understood, and is not MLA."""
 
 
 def _rewrite(site: Site, writes: Writes, sparse: bool) -> None:
@@ -63,17 +58,23 @@ def _rewrite(site: Site, writes: Writes, sparse: bool) -> None:
     build = Materialiser(tracer)
 
     def attempt() -> fx.Node:
-        attention, selection = recognise(tracer, site), None
-        _fix_widths(tracer, site, attention)
+        whole, selection = recognise(tracer, site), None
+        _fix_widths(tracer, site, whole)
+        attention = _without_padding(tracer, whole)
         if sparse:
             taken = take_selection(tracer, attention.scores, attention.key)
             if taken is None:
                 raise Decline("its mask is not scattered from indices")
             selection, attention = taken[0], dataclasses.replace(attention, scores=taken[1])
-        roles, operands = _operands(build, attention, selection)
-        operands |= _visibility(build, attention, selection, roles)
-        out = build.item(build.op(SparseAttention if sparse else MlaAttention, **operands), 0)
-        return build.rearranged(out, [*roles.rows, attention.feature], attention.dims)
+        try:
+            roles, out = _over_latent(build, writes, attention, selection)
+        except Decline:
+            if selection is None:
+                raise
+            roles, out = _over_heads(build, attention, selection)
+        if attention.feature != whole.feature:
+            out = build.constant_pad_nd(out, [0, size_of(whole.feature) - size_of(attention.feature)])
+        return build.rearranged(out, [*roles.rows, whole.feature], whole.dims)
 
     build.replace(site.result, tracer.match(attempt))
 
@@ -81,100 +82,129 @@ def _rewrite(site: Site, writes: Writes, sparse: bool) -> None:
 def _fix_widths(tracer: Tracer, site: Site, attention: SoftmaxAttention) -> None:
     """With `dynamic=True` even the widths of plain arguments are symbols. Kernels are built per width, not length."""
     lengths = size_of([*attention.key, *attention.rows]).free_symbols
-    widths = [axis.size for _, product in attention.scores.products for axis in product.summed]
+    widths = [axis.size for product in attention.scores.products for axis in product.contraction.summed]
     for product in nearest_products(site.operands()[1]) if lengths else ():
         shapes = (shape(operand) for operand in product.all_input_nodes if is_tensor(operand))
         widths += [size for sizes in shapes if all(lengths.isdisjoint(s.free_symbols) for s in sizes) for size in sizes]
     tracer.fix([*widths, size_of(attention.feature)])
 
 
-def _operands(
-    build: Materialiser, attention: SoftmaxAttention, selection: Selection | None
-) -> tuple[_Roles, dict[str, Any]]:
-    try:
-        latent = find_latent(build.tracer, attention)
-        roles = _latent_roles(attention, latent, selection)
-    except Decline:
-        if selection is None:
-            raise
-        return _per_head_operands(build, attention, selection)
-
-    def computed(access: Access, *groups: Any) -> fx.Node:
-        return build.cast(build.tensor(access, *groups), value(build.anchor).dtype)
-
-    content, rope = latent.content, latent.rope
-    operands: dict[str, Any] = {
-        "q": computed(content.query, *roles.rows, [content.width]),
-        "q_rope": None,
-        "latent_cache": build.tensor(latent.rows, roles.batch, attention.key, [latent.width]),
-        "rope_cache": None,
-        "scale": content.factor,
-    }
-    if rope is not None:
-        q_rope = computed(rope.query, *roles.rows, [rope.width])
-        operands["q_rope"] = (
-            q_rope if rope.factor == content.factor else build.mul(q_rope, rope.factor / content.factor)
-        )
-        operands["rope_cache"] = build.tensor(rope.key, roles.batch, attention.key, [rope.width])
-    if latent.key_weight is not None and latent.value_weight is not None:
-        operands["key_weight"] = computed(latent.key_weight, roles.heads, [content.width], [latent.width])
-        operands["value_weight"] = computed(latent.value_weight, roles.heads, attention.feature, [latent.width])
-    return roles, operands
+def _without_padding(tracer: Tracer, attention: SoftmaxAttention) -> SoftmaxAttention:
+    """Models pad their values with zeros to the keys' width, which some of SDPA's kernels ask for."""
+    values = attention.value
+    if tracer.computed_by(values) not in PADS or len(attention.feature) != 1:
+        return attention
+    given, (feature,) = arguments(values.node), attention.feature
+    before, after, *others = map(number, given["pad"])
+    plain = given.get("mode", "constant") == "constant" and not given["value"] and not (before or any(others))
+    if not plain or values.index[-1] != Index.over([feature]) or feature.size != shape(values.node)[-1]:
+        return attention
+    if not (after.is_positive and (feature.size - after - 1).is_positive):
+        return attention
+    narrow = Axis(f"{feature.label}:unpadded", feature.size - after)
+    dims = [tuple(narrow if axis == feature else axis for axis in dim) for dim in attention.dims]
+    values = tracer.look(values.substitute({feature: Index.over([narrow])}))
+    return dataclasses.replace(attention, dims=dims, feature=(narrow,), value=values)
 
 
-def _latent_roles(attention: SoftmaxAttention, latent: Latent, selection: Selection | None) -> _Roles:
-    """Sequences are what the cache varies along, heads what the weights vary along, and queries the rest."""
-    rows = set(attention.rows)
-    batch = rows & (latent.rows.axes | (latent.rope.key.axes if latent.rope else set()))
-    if latent.key_weight is not None and latent.value_weight is not None:
-        heads = rows & (latent.key_weight.axes | latent.value_weight.axes)
-    else:
-        hiding = [access for access, _ in attention.scores.conditions] + [a for _, a in attention.scores.biases]
-        masked = {
-            axis
-            for part in (*hiding, attention.last_key, selection and selection.indices)
-            if part
-            for axis in part.axes
-        }
-        heads = set([a for a in attention.rows if a not in batch | masked and a.size.is_Integer][:1])
-    if batch & heads:
-        raise Decline("its heads do not share one latent and one rope key")
-    if latent.rope and latent.rope.key.axes & (batch - latent.rows.axes):
-        raise Decline("its heads do not share one rope key")
-    if not latent.content.factor or any(
-        t.dtype not in FLOATS for t in (latent.rows, *([latent.rope.key] if latent.rope else []))
-    ):
+def _over_latent(
+    build: Materialiser, writes: Writes, attention: SoftmaxAttention, selection: Selection | None
+) -> tuple[Roles, fx.Node]:
+    tracer, dtype = build.tracer, value(build.anchor).dtype
+    latent = find_latent(tracer, attention)
+    roles = latent_roles(tracer, attention, latent, selection)
+    content, keys, values = latent.content, latent.keys, latent.values
+    scale = content.factor * (keys.factor if keys else 1)
+    if not scale or not math.isfinite(scale) or latent.rows.dtype not in FLOATS:
         raise Decline("its scale is 0, or its cache does not hold floats")
-    roles = _Roles.of(attention.rows, batch, heads)
-    if selection is None and not is_compression(attention, latent, roles.heads):
-        raise Decline("its keys and values are not compressed")
-    return roles
+    # A bias on the keys adds the same number to all of a query's scores, which a plain softmax does not notice.
+    if keys and keys.bias and (attention.sink or attention.scores.softcap):
+        raise Decline("its keys have a bias, which matters under a soft cap or beside a sink")
+    if selection is None and not is_compression(tracer, writes, attention, latent, roles):
+        raise _Ordinary
+
+    def weight(projection: Projection, outputs: Any) -> fx.Node:
+        groups = roles.heads, outputs, [latent.width]
+        return build.spanning(build.cast(emit_sum(build, projection.weight, *groups), dtype), *groups)
+
+    operands = _rope(build, attention, latent, roles, scale) | {"scale": scale, "q": _query(build, content, roles)}
+    operands["latent_cache"] = build.tensor(latent.rows, roles.batch, attention.key, [latent.width])
+    if keys and values:
+        operands |= {"key_weight": weight(keys, [content.width]), "value_weight": weight(values, attention.feature)}
+    elif keys:
+        operands["q"] = build.einsum("bqhd,hdc->bqhc", [operands["q"], weight(keys, [content.width])])
+    results = _attend(build, attention, selection, roles, operands)
+    out = build.item(results, 0)
+    if values is None:
+        return roles, out
+    if keys is None:
+        out = build.einsum("bqhc,hdc->bqhd", [out, weight(values, attention.feature)])
+    out = build.gained(out, values.factor, ())
+    if values.bias:
+        bias = emit_sum(build, values.bias, *roles.rows, attention.feature)
+        out = build.add(out, build.mul(bias, _total_weight(build, attention, roles, build.item(results, 1))))
+    return roles, out
 
 
-def _per_head_operands(
-    build: Materialiser, attention: SoftmaxAttention, selection: Selection
-) -> tuple[_Roles, dict[str, Any]]:
+def _query(build: Materialiser, term: Term, roles: Roles, factor: float = 1.0) -> fx.Node:
+    groups = *roles.rows, [term.width]
+    return build.cast(
+        build.gained(build.tensor(term.query, *groups), factor, term.gains, *groups), value(build.anchor).dtype
+    )
+
+
+def _rope(
+    build: Materialiser, attention: SoftmaxAttention, latent: Latent, roles: Roles, scale: float
+) -> dict[str, Any]:
+    if (rope := latent.rope) is None:
+        return {"q_rope": None, "rope_cache": None}
+    unshared = [*roles.heads, *roles.queries]
+    key = without_repeats(build.tracer, rope.key, unshared)
+    if key.varies_along(unshared):
+        raise Decline("its heads do not share one rope key")
+    if key.dtype not in FLOATS:
+        raise Decline("its rope keys are not floats")
+    return {
+        "q_rope": _query(build, rope, roles, rope.factor / scale),
+        "rope_cache": build.tensor(key, roles.batch, attention.key, [rope.width]),
+    }
+
+
+def _total_weight(build: Materialiser, attention: SoftmaxAttention, roles: Roles, lse: fx.Node) -> fx.Node:
+    """What a query's softmax weights add up to: 1, less beside a sink, and 0 if it sees no key."""
+    total = build.ne(lse, -torch.inf)
+    if attention.sink is not None:
+        total = build.where(total, build.sigmoid(build.sub(lse, build.tensor(attention.sink, roles.heads))), 0.0)
+    return build.unsqueeze(total, -1)
+
+
+def _over_heads(build: Materialiser, attention: SoftmaxAttention, selection: Selection) -> tuple[Roles, fx.Node]:
     """Keys and values as the model has them. Reading only the selected rows still saves most of the work."""
     term, *others = terms_of(build.tracer, attention)
-    if others:
-        raise Decline("its scores are a sum of several products")
+    if others or not {term.key.dtype, attention.value.dtype} <= set(FLOATS):
+        raise Decline("its scores are a sum of several products, or its cache does not hold floats")
     stored = set(attention.rows) & (term.key.axes | attention.value.axes)
-    roles = _Roles.of(attention.rows, stored & selection.indices.axes, stored - selection.indices.axes)
-    return roles, {
-        "q": build.cast(build.tensor(term.query, *roles.rows, [term.width]), value(build.anchor).dtype),
+    roles = Roles.of(attention.rows, stored & selection.indices.axes, stored - selection.indices.axes)
+    operands = {
+        "q": _query(build, term, roles),
         "q_rope": None,
         "latent_cache": build.tensor(term.key, roles.batch, attention.key, roles.heads, [term.width]),
         "rope_cache": None,
         "value_cache": build.tensor(attention.value, roles.batch, attention.key, roles.heads, attention.feature),
         "scale": term.factor,
     }
+    return roles, build.item(_attend(build, attention, selection, roles, operands), 0)
 
 
-def _visibility(
-    build: Materialiser, attention: SoftmaxAttention, selection: Selection | None, roles: _Roles
-) -> dict[str, Any]:
-    operands: dict[str, Any] = {"softcap": attention.scores.softcap}
+def _attend(
+    build: Materialiser,
+    attention: SoftmaxAttention,
+    selection: Selection | None,
+    roles: Roles,
+    operands: dict[str, Any],
+) -> fx.Node:
     mask_rows = roles.rows if selection is None else (roles.batch, roles.queries, [])
+    operands["softcap"] = attention.scores.softcap
     operands["mask"] = emit_mask(build, attention.scores, mask_rows, attention.key)
     if attention.last_key is not None:
         device = value(build.anchor).device
@@ -182,7 +212,9 @@ def _visibility(
         operands["key_end"] = build.clamp_max(end, size_of(attention.key))
     if attention.sink is not None:
         operands["sinks"] = build.tensor(attention.sink, roles.heads)
-    if selection is not None:
-        indices = build.tensor(selection.indices, roles.batch, roles.queries, selection.place)
-        operands["indices"] = indices if selection.first == 0 else build.sub(indices, selection.first)
-    return operands
+    if selection is None:
+        return build.op(MlaAttention, **operands)
+    indices = build.tensor(selection.indices, roles.batch, roles.queries, selection.place)
+    return build.op(
+        SparseAttention, indices=indices if selection.first == 0 else build.sub(indices, selection.first), **operands
+    )

@@ -12,10 +12,11 @@ from ..ir import IndexerTopk, RankSelection, op_class
 from ..ir.checks import FLOATS
 from ..ir.reader import hiding_threshold
 from .analysis.access import Access, Axis, size_of
-from .analysis.contraction import as_contraction, scaled, summand
+from .analysis.arithmetic import scaled
+from .analysis.contraction import as_contraction, summand
 from .analysis.lineage import nearest_products
 from .analysis.materialise import Materialiser
-from .analysis.scores import Scores, emit_mask, parse_scores
+from .analysis.scores import Scores, emit_mask, parse_mask
 from .analysis.tracer import Tracer
 from .graph import Decline, Writes, arguments, descendants, is_pure, number, op_name, shape, value
 from .manager import Context
@@ -46,7 +47,7 @@ def _rewrite(tracer: Tracer, node: fx.Node) -> None:
     ranked, dims = tracer.whole(given["self"], refinable=True)
     dim = given["dim"] % len(dims)
     key = dims[dim]
-    scores = parse_scores(tracer, ranked, products=False)
+    scores = parse_mask(tracer, ranked)
     candidates = ((bias, _weighted_relu(tracer, bias[1])) for bias in scores.biases)
     bias, found = next(((bias, found) for bias, found in candidates if found), (None, None))
     # A bare ReLU under a top-k is a sparse activation, and one that does not vary by key is an MLP's.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import sympy
 import torch
@@ -88,6 +89,13 @@ class Access:
     def at(self, dim: int, index: Index) -> "Access":
         dim %= len(self.index)
         return Access(self.node, (*self.index[:dim], index, *self.index[dim + 1 :]))
+
+
+class Gain(NamedTuple):
+    """A tensor that multiplies something, or divides it."""
+
+    access: Access
+    divides: bool = False
 
 
 def size_of(axes: Iterable[Axis]) -> sympy.Expr:

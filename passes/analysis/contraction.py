@@ -1,5 +1,6 @@
 """`linear`, `matmul`, `bmm`, `einsum` and multiply-and-sum as one thing: a sum of products over labelled axes."""
 
+import string
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,9 @@ from ..graph import arguments, is_tensor, shape, value
 from .access import Access, Axis, Index
 from .tracer import Tracer
 
-CONTRACTIONS = frozenset({"linear", "matmul", "mm", "bmm", "einsum", "sum"})
+_MATRIX_PRODUCTS = frozenset({"linear", "matmul", "linalg_matmul", "mm", "bmm"})
+_FUSED_SUMS = frozenset({"addmm", "baddbmm"})
+CONTRACTIONS = _MATRIX_PRODUCTS | _FUSED_SUMS | {"einsum", "tensordot", "sum"}
 
 
 @dataclass(frozen=True)
@@ -29,37 +32,44 @@ class Contraction:
 def as_contraction(tracer: Tracer, access: Access) -> Contraction | None:
     access = tracer.look(access)
     name = tracer.computed_by(access)
-    if name not in CONTRACTIONS:
+    if name not in CONTRACTIONS - _FUSED_SUMS:
         return None
     if name == "sum":
         return _sum_of_products(tracer, access)
     given = arguments(access.node)
-    if name == "einsum":
-        operands, equation = given["tensors"], given["equation"]
-    else:
-        operands = list(given.values())[:2]
-        equation = _equation(name, *(value(operand).ndim for operand in operands))
+    operands = given["tensors"] if name == "einsum" else list(given.values())[:2]
     if len(operands) != 2 or given.get("bias") is not None:
         return None
-    found = _by_equation(tracer, access, equation.replace(" ", ""), operands)
-    return found and Contraction(tracer.look(found.left), tracer.look(found.right), found.summed)
+    ranks = [value(operand).ndim for operand in operands]
+    if name == "tensordot":
+        equation = _tensordot_equation(ranks, given["dims_self"], given["dims_other"])
+    else:
+        equation = given["equation"] if name == "einsum" else _equation(name, *ranks)
+    return _by_equation(tracer, access, equation, operands)
 
 
-def scaled(tracer: Tracer, access: Access) -> tuple[float, Access]:
-    """`access` as a number times the earliest tensor that it is a multiple of."""
-    access = tracer.look(access)
+def as_fused_sum(tracer: Tracer, access: Access) -> list[tuple[float, Access | Contraction]]:
+    """The product and the addend of a `linear` with a bias, an `addmm` or a `baddbmm`, each with its factor."""
     name = tracer.computed_by(access)
-    if name == "neg":
-        factor, inner = scaled(tracer, tracer.argument(access, access.node.args[0]))
-        return -factor, inner
-    if name in ("mul", "div", "true_divide") and not arguments(access.node).get("rounding_mode"):
-        first, second = (tracer.argument(access, argument) for argument in access.node.args[:2])
-        for tensor, other in [(first, second), (second, first)][: 2 if name == "mul" else 1]:
-            multiplier = tracer.constant(other)
-            if multiplier and isinstance(tensor, Access) and tensor.dtype.is_floating_point:
-                factor, inner = scaled(tracer, tensor)
-                return factor * multiplier if name == "mul" else factor / multiplier, inner
-    return 1.0, access
+    if name not in _FUSED_SUMS and name != "linear":
+        return []
+    given = arguments(access.node)
+    tensors = list(given.values())[:3]
+    *operands, addend = tensors if name == "linear" else (*tensors[1:], tensors[0])
+    alpha, beta = (tracer.constant(given.get(factor, 1)) for factor in ("alpha", "beta"))
+    if addend is None or alpha is None or beta is None:
+        return []
+    product = _by_equation(tracer, access, _equation(name, *(value(operand).ndim for operand in operands)), operands)
+    # With a factor of 0 the addend is not read, and may hold anything.
+    return [(alpha, product), (beta, tracer.operand(access.index, addend))] if beta else [(alpha, product)]
+
+
+def _tensordot_equation(ranks: list[int], left_dims: list[int], right_dims: list[int]) -> str:
+    left, right = list(string.ascii_lowercase[: ranks[0]]), list(string.ascii_uppercase[: ranks[1]])
+    for left_dim, right_dim in zip(left_dims, right_dims, strict=True):
+        right[right_dim] = left[left_dim]
+    kept = [letter for letter in left + right if (left + right).count(letter) == 1]
+    return f"{''.join(left)},{''.join(right)}->{''.join(kept)}"
 
 
 def _equation(name: str, left_rank: int, right_rank: int) -> str:
@@ -73,14 +83,20 @@ def _labels(subscripts: str, rank: int) -> list[Any]:
     return [*before, *reversed(range(rank - len(before) - len(after)) if dots else ()), *after]
 
 
-def _by_equation(tracer: Tracer, access: Access, equation: str, operands: Sequence[fx.Node]) -> Contraction | None:
-    inputs, arrow, output = equation.partition("->")
+def parse_equation(equation: str) -> tuple[list[str], str]:
+    """The subscripts of an einsum's operands and of its result."""
+    inputs, arrow, output = equation.replace(" ", "").partition("->")
     if not arrow:
         output = "..." + "".join(sorted(letter for letter in inputs if letter.isalpha() and inputs.count(letter) == 1))
+    return inputs.split(","), output
+
+
+def _by_equation(tracer: Tracer, access: Access, equation: str, operands: Sequence[fx.Node]) -> Contraction:
+    inputs, output = parse_equation(equation)
     position = dict(zip(_labels(output, len(access.index)), access.index, strict=True))
     summed: list[Axis] = []
     found = []
-    for subscripts, operand in zip(inputs.split(","), operands, strict=True):
+    for subscripts, operand in zip(inputs, operands, strict=True):
         labelled = list(zip(_labels(subscripts, value(operand).ndim), shape(operand), strict=True))
         for label, size in labelled:
             if label not in position and size != 1:
@@ -88,7 +104,7 @@ def _by_equation(tracer: Tracer, access: Access, equation: str, operands: Sequen
                 position[label] = Index.over(axes)
                 summed += axes
         found.append(Access(operand, tuple(Index() if size == 1 else position[label] for label, size in labelled)))
-    return Contraction(found[0], found[1], tuple(summed))
+    return Contraction(tracer.look(found[0]), tracer.look(found[1]), tuple(summed))
 
 
 def summand(tracer: Tracer, access: Access) -> tuple[Access, tuple[Axis, ...]]:

@@ -8,7 +8,7 @@ from torch import fx
 
 from ..builder import Builder
 from ..graph import Decline, shape
-from .access import ONE, Access, Axis, Index, size_of
+from .access import ONE, Access, Axis, Gain, Index, size_of
 from .tracer import Tracer
 
 Group = Sequence[Axis]
@@ -63,10 +63,16 @@ class Materialiser(Builder):
             total = self.add(total, self.mul(self.tensor(counted, *groups, broadcast=True), step))
         return total
 
-    def spanning(self, node: fx.Node, last: Group) -> fx.Node:
-        """`node` with its last dimension at the full size of `last`."""
-        *leading, size = shape(node)
-        return node if size == size_of(last) else self.expand(node, [*leading, size_of(last)])
+    def gained(self, node: fx.Node, factor: float, gains: Sequence[Gain], *groups: Group) -> fx.Node:
+        """`node`, whose dimensions hold `groups`, times `factor` and `gains`."""
+        for access, divides in gains:
+            node = (self.div if divides else self.mul)(node, self.tensor(access, *groups, broadcast=True))
+        return node if factor == 1 else self.mul(node, factor)
+
+    def spanning(self, node: fx.Node, *last: Group) -> fx.Node:
+        """`node` with its last dimensions at the full sizes of `last`."""
+        full = (*shape(node)[: -len(last)], *map(size_of, last))
+        return node if full == shape(node) else self.expand(node, list(full))
 
     def rearranged(self, node: fx.Node, groups: Sequence[Group], wanted: Sequence[Group]) -> fx.Node:
         """`node`, whose dimensions hold `groups`, with dimensions that hold `wanted`."""

@@ -9,8 +9,9 @@ import torch
 from torch import fx
 
 from ..graph import Decline, arguments
-from .access import Access, Axis
-from .contraction import Contraction, as_contraction, scaled
+from .access import Access, Axis, Gain
+from .arithmetic import as_gained, as_sum, scaled
+from .contraction import Contraction, as_contraction
 from .materialise import Group, Materialiser
 from .tracer import Tracer
 
@@ -27,29 +28,44 @@ class Condition(NamedTuple):
     truth: bool = True
 
 
+class Product(NamedTuple):
+    """`factor * product(gains) * contraction`. No gain depends on the key."""
+
+    factor: float
+    contraction: Contraction
+    gains: tuple[Gain, ...] = ()
+
+
 @dataclass
 class Scores:
     """`cap * tanh(products / cap) + biases`, or `products + biases`, at the keys that meet every condition."""
 
-    products: list[tuple[float, Contraction]] = field(default_factory=list)
+    products: list[Product] = field(default_factory=list)
     softcap: float | None = None
     biases: list[tuple[float, Access]] = field(default_factory=list)
     conditions: list[Condition] = field(default_factory=list)
     fills: list[float] = field(default_factory=list)  # the values that hide keys
     graded_fills: bool = False  # some fill is added to the scores, and too small to drown them
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether there is nothing but products."""
+        return not (self.biases or self.conditions or self.fills or self.softcap)
 
-def parse_scores(tracer: Tracer, access: Access, products: bool = True) -> Scores:
-    """Without `products`, `access` is an additive mask and contractions in it are biases like any other."""
-    scores = Scores()
-    _Parser(tracer, scores, products).add(access, 1.0)
-    return scores
+
+def parse_scores(tracer: Tracer, access: Access, key: Sequence[Axis]) -> Scores:
+    parser = _Parser(tracer, key)
+    parser.add(access, 1.0)
+    return parser.scores
 
 
 def parse_mask(tracer: Tracer, access: Access) -> Scores:
+    """In an additive mask, a contraction is a bias like any other."""
     if access.dtype == torch.bool:
         return Scores(conditions=list(conjuncts(tracer, Condition(access))))
-    return parse_scores(tracer, access, products=False)
+    parser = _Parser(tracer, None)
+    parser.add(access, 1.0)
+    return parser.scores
 
 
 def conjuncts(tracer: Tracer, condition: Condition) -> Iterator[Condition]:
@@ -85,33 +101,48 @@ _LOGIC = ("not", "and", "or", "mul", "eq", "ne", "masked_fill")
 @dataclass
 class _Parser:
     tracer: Tracer
-    scores: Scores
-    with_products: bool
+    key: Sequence[Axis] | None  # None where no products are sought
+    scores: Scores = field(default_factory=Scores)
 
-    def add(self, access: Access, factor: float) -> None:
-        multiplier, access = scaled(self.tracer, access)
+    def add(self, term: Access | Contraction, factor: float) -> None:
+        if isinstance(term, Contraction):
+            self._add_products([Product(factor, term)])
+            return
+        multiplier, access = scaled(self.tracer, term)
         factor *= multiplier
         name = self.tracer.computed_by(access)
         if self.tracer.constant(access) == 0:
             return
-        if name == "add" and self._add_both(access, factor):
-            return
-        if name in ("masked_fill", "where") and self._add_masked(access, factor):
-            return
-        if self.with_products and (product := as_contraction(self.tracer, access)):
-            if self.scores.softcap is not None:
-                raise Decline("only some of the products are under the soft cap")
-            self.scores.products.append((factor, product))
-        elif not (self.with_products and name == "tanh" and self._add_capped(access, factor)):
+        parts = as_sum(self.tracer, access)
+        if parts and (self.key is not None or all(isinstance(part, Access) for _, part in parts)):
+            for multiplier, part in parts:
+                self.add(part, factor * multiplier)
+        elif name in ("masked_fill", "where") and self._add_masked(access, factor):
+            pass
+        elif self.key is None or not self._add_product(access, factor, self.key):
             self.scores.biases.append((factor, access))
 
-    def _add_both(self, access: Access, factor: float) -> bool:
-        first, second = (self.tracer.argument(access, argument) for argument in access.node.args[:2])
-        alpha = self.tracer.constant(arguments(access.node).get("alpha", 1))
-        if not isinstance(second, Access) or alpha is None or not access.dtype.is_floating_point:
+    def _add_products(self, products: list[Product]) -> None:
+        if self.scores.softcap is not None:
+            raise Decline("only some of the products are under the soft cap")
+        self.scores.products += products
+
+    def _add_product(self, access: Access, factor: float, key: Sequence[Axis]) -> bool:
+        if (product := as_contraction(self.tracer, access)) is not None:
+            self.add(product, factor)
+            return True
+        if self.tracer.computed_by(access) == "tanh":
+            return self._add_capped(
+                parse_scores(self.tracer, self.tracer.argument(access, access.node.args[0]), key), factor
+            )
+        if (gained := as_gained(self.tracer, access, key)) is None:
             return False
-        self.add(first, factor)
-        self.add(second, factor * alpha)
+        inner = parse_scores(self.tracer, gained[0], key)
+        if not inner.products:
+            return False
+        if not inner.is_plain:
+            raise Decline("its scores are scaled by a tensor after they are masked or capped")
+        self._add_products([Product(factor * p.factor, p.contraction, (*p.gains, gained[1])) for p in inner.products])
         return True
 
     def _add_masked(self, access: Access, factor: float) -> bool:
@@ -131,14 +162,13 @@ class _Parser:
                 return True
         return False
 
-    def _add_capped(self, access: Access, factor: float) -> bool:
-        inner = parse_scores(self.tracer, self.tracer.argument(access, access.node.args[0]))
+    def _add_capped(self, inner: Scores, factor: float) -> bool:
         if not inner.products:
             return False
-        if inner.biases or inner.conditions or inner.softcap or self.scores.products or not 0 < factor < math.inf:
+        if not inner.is_plain or self.scores.products or not 0 < factor < math.inf:
             raise Decline("the tanh on the scores is not a plain soft cap of the products")
         self.scores.softcap = factor
-        self.scores.products = [(factor * multiplier, product) for multiplier, product in inner.products]
+        self.scores.products = [product._replace(factor=factor * product.factor) for product in inner.products]
         return True
 
 

@@ -9,7 +9,7 @@ from torch import fx
 from ..graph import Decline, arguments, descendants, only_feeds, op_name, shape, value
 from .access import Access, Axis, Index, size_of
 from .contraction import CONTRACTIONS, Contraction, as_contraction
-from .scores import Scores, parse_mask, parse_scores
+from .scores import Condition, Product, Scores, conjuncts, parse_mask, parse_scores
 from .tracer import Tracer
 from .views import VIEWS
 
@@ -51,7 +51,7 @@ class Site:
 
 
 def _carries_weights(node: fx.Node) -> bool:
-    return op_name(node) in VIEWS or op_name(node) == "mul"
+    return op_name(node) in VIEWS or op_name(node) in ("mul", "masked_fill", "nan_to_num")
 
 
 def find_sites(graph: fx.Graph) -> Iterator[Site]:
@@ -73,15 +73,19 @@ def _from_sdpa(tracer: Tracer, node: fx.Node) -> SoftmaxAttention:
         raise Decline("it applies dropout; call model.eval()")
     result, dims = tracer.whole(node, refinable=True)
     *leading, query, feature = result.index
-    for name in ("key", "value"):
-        sizes = zip(reversed(shape(given[name])[:-2]), reversed(shape(node)[:-2]), strict=False)
-        if not all(size == 1 or tracer.prover.equal(size, full) for size, full in sizes):
-            raise Decline("its keys and values are shared by groups of heads")
     key_count, width = shape(given["key"])[-2:]
     key, summed = tracer.axes("key", key_count), tracer.axes("width", width)
 
     def operand(name: str, row: Index, column: Index) -> Access:
-        return tracer.look(tracer.operand((*leading, row, column), given[name]))
+        index, heads = [*leading, row, column], shape(given[name])[-3:-2]
+        if heads not in ((), (1,)) and not tracer.prover.equal(heads[0], shape(node)[-3]):
+            # With `enable_gqa`, each run of heads shares a key and a value.
+            group = tracer.prover.quotient(shape(node)[-3], heads[0])
+            parts = None if group is None else tracer.divide(index[-3], group)
+            if parts is None:
+                raise Decline("its keys and values are shared by groups of heads whose size is not known")
+            index[-3] = parts[0]
+        return tracer.look(tracer.operand(index, given[name]))
 
     scale = float(width) ** -0.5 if given["scale"] is None and width.is_Integer else tracer.constant(given["scale"])
     if scale is None:
@@ -90,7 +94,7 @@ def _from_sdpa(tracer: Tracer, node: fx.Node) -> SoftmaxAttention:
         Scores() if given["attn_mask"] is None else parse_mask(tracer, operand("attn_mask", query, Index.over(key)))
     )
     sides = operand("query", query, Index.over(summed)), operand("key", Index.over(key), Index.over(summed))
-    scores.products.append((scale, Contraction(*sides, summed)))
+    scores.products.append(Product(scale, Contraction(*sides, summed)))
     values = operand("value", Index.over(key), feature)
     return SoftmaxAttention(dims, key, dims[-1], scores, values, query if given["is_causal"] else None)
 
@@ -98,11 +102,14 @@ def _from_sdpa(tracer: Tracer, node: fx.Node) -> SoftmaxAttention:
 def _from_softmax(tracer: Tracer, site: Site) -> SoftmaxAttention:
     result, dims = tracer.whole(site.result, refinable=True)
     mixing = as_contraction(tracer, result)
-    if mixing is None or site.softmax not in (mixing.left.node, mixing.right.node):
+    sides = [(mixing.left, mixing.right), (mixing.right, mixing.left)] if mixing else []
+    readings = [(*_before_zeroing(tracer, weights), values) for weights, values in sides]
+    found = next((reading for reading in readings if reading[0].node is site.softmax), None)
+    if mixing is None or found is None:
         raise Decline("its softmax weights are changed, by dropout or otherwise, before they meet the values")
     if not only_feeds(site.softmax, site.result):
         raise Decline("its softmax weights are used elsewhere too, as with output_attentions=True")
-    weights, values = (mixing.left, mixing.right) if mixing.left.node is site.softmax else (mixing.right, mixing.left)
+    weights, kept, values = found
     if not tracer.computed_by(weights):
         raise Decline("its scores or weights are overwritten before they meet the values")
 
@@ -122,7 +129,19 @@ def _from_softmax(tracer: Tracer, site: Site) -> SoftmaxAttention:
         sink = tracer.look(logits.substitute({every[0]: Index(offset=size_of(key) * (1 - along.offset))}))
         logits = logits.substitute({every[0]: along})
     feature = tuple(axis for group in dims for axis in group if axis not in weights.axes)
-    return SoftmaxAttention(dims, key, feature, parse_scores(tracer, logits), values, sink=sink)
+    scores = parse_scores(tracer, logits, key)
+    if any(condition not in scores.conditions for condition in kept):
+        raise Decline("its softmax weights are zeroed at keys that the softmax has counted")
+    return SoftmaxAttention(dims, key, feature, scores, values, sink=sink)
+
+
+def _before_zeroing(tracer: Tracer, weights: Access) -> tuple[Access, list[Condition]]:
+    """Models zero the weights of hidden keys once more, for rows that see none. Also gives where they are kept."""
+    if tracer.computed_by(weights) == "masked_fill":
+        inner, test, fill = (tracer.argument(weights, argument) for argument in weights.node.args)
+        if tracer.constant(fill) == 0:
+            return tracer.look(inner), list(conjuncts(tracer, Condition(test, False)))
+    return weights, []
 
 
 def _without_shift(tracer: Tracer, logits: Access, along: tuple[Axis, ...]) -> Access:

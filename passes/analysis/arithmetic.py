@@ -1,0 +1,58 @@
+"""Reads pointwise arithmetic: multiples of a tensor, and sums."""
+
+from collections.abc import Sequence
+
+from ..graph import arguments
+from .access import Access, Axis, Gain
+from .contraction import Contraction, as_fused_sum
+from .tracer import Tracer
+
+_DIVISIONS = ("div", "true_divide", "divide")
+
+
+def _factors(tracer: Tracer, access: Access) -> list[tuple[Access, object, bool]]:
+    """Each way to read `access` as a float tensor times something, or over it."""
+    name = tracer.computed_by(access)
+    if name not in ("mul", "multiply", *_DIVISIONS) or arguments(access.node).get("rounding_mode"):
+        return []
+    first, second = (tracer.argument(access, argument) for argument in access.node.args[:2])
+    readings = [(first, second, True)] if name in _DIVISIONS else [(first, second, False), (second, first, False)]
+    return [reading for reading in readings if isinstance(reading[0], Access) and reading[0].dtype.is_floating_point]
+
+
+def scaled(tracer: Tracer, access: Access) -> tuple[float, Access]:
+    """`access` as a number times the earliest tensor that it is a multiple of."""
+    access = tracer.look(access)
+    if tracer.computed_by(access) == "neg":
+        factor, inner = scaled(tracer, tracer.argument(access, access.node.args[0]))
+        return -factor, inner
+    for tensor, other, divides in _factors(tracer, access):
+        if multiplier := tracer.constant(other):
+            factor, inner = scaled(tracer, tensor)
+            return factor / multiplier if divides else factor * multiplier, inner
+    return 1.0, access
+
+
+def as_gained(tracer: Tracer, access: Access, key: Sequence[Axis]) -> tuple[Access, Gain] | None:
+    """`access` as a tensor times, or over, another that is the same for every key."""
+    readings = [
+        (tracer.look(tensor), Gain(tracer.look(other), divides))
+        for tensor, other, divides in _factors(tracer, access)
+        if isinstance(other, Access) and not tracer.look(other).varies_along(key)
+    ]
+    # With a single key either factor would do.
+    return max(readings, key=lambda reading: len(reading[0].axes), default=None)
+
+
+def as_sum(tracer: Tracer, access: Access) -> list[tuple[float, Access | Contraction]]:
+    """The terms of an addition, a subtraction or a matrix product with a bias, each with its factor. Else none."""
+    name = tracer.computed_by(access)
+    if name not in ("add", "sub", "subtract"):
+        return as_fused_sum(tracer, access)
+    first, second = (tracer.argument(access, argument) for argument in access.node.args[:2])
+    alpha = tracer.constant(arguments(access.node).get("alpha", 1))
+    if not isinstance(first, Access) or not isinstance(second, Access):
+        return []
+    if alpha is None or not access.dtype.is_floating_point:
+        return []
+    return [(1.0, first), (alpha if name == "add" else -alpha, second)]

@@ -1,0 +1,157 @@
+"""Reads a tensor as an affine map of one input: a matrix product, with any bias, scales and low-rank adapters."""
+
+import functools
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import fx
+
+from ..graph import value
+from .access import Access, Axis, Gain, Index
+from .arithmetic import as_gained, as_sum, scaled
+from .contraction import Contraction, as_contraction
+from .materialise import Group, Materialiser
+from .tracer import Tracer
+
+# How many sums and scales deep a projection is sought. DoRA needs four.
+_MOST_DEPTH = 6
+
+
+class Monomial(NamedTuple):
+    """`factor * product(gains) * product(matrices)`, summed over `inner`."""
+
+    factor: float
+    gains: tuple[Gain, ...] = ()
+    matrices: tuple[Access, ...] = ()
+    inner: tuple[Axis, ...] = ()
+
+    @property
+    def axes(self) -> set[Axis]:
+        parts = (*self.matrices, *(gain.access for gain in self.gains))
+        return {axis for part in parts for axis in part.axes} - set(self.inner)
+
+    def times(self, factor: float, *gains: Gain) -> "Monomial":
+        return self._replace(factor=self.factor * factor, gains=(*self.gains, *gains))
+
+    def renamed(self, old: Axis, new: Axis) -> "Monomial":
+        renaming = {old: Index.over([new])}
+        return self._replace(matrices=tuple(matrix.substitute(renaming) for matrix in self.matrices))
+
+
+class _Term(NamedTuple):
+    """`sum over width of weight * source`, or the weight alone."""
+
+    weight: Monomial
+    source: Access | None = None
+    width: Axis | None = None
+
+
+@dataclass
+class Projection:
+    """`factor * (sum over width of sum(weight) * rows) + sum(bias)`."""
+
+    rows: Access
+    width: Axis
+    weight: list[Monomial]
+    bias: list[Monomial]
+    factor: float = 1.0
+
+    @property
+    def weight_axes(self) -> set[Axis]:
+        return {axis for monomial in self.weight for axis in monomial.axes}
+
+
+def same_rows(tracer: Tracer, access: Access, axis: Axis, rows: Access, width: Axis) -> bool:
+    return tracer.prover.equal(axis.size, width.size) and access.substitute({axis: Index.over([width])}) == rows
+
+
+def as_projection(
+    tracer: Tracer,
+    access: Access,
+    outputs: Collection[Axis],
+    key: Sequence[Axis],
+    of: tuple[Access, Axis] | None = None,
+) -> Projection | None:
+    """`access`, whose features lie along `outputs`, as a map that is the same for every key. `of` names its input."""
+    terms = _terms(tracer, access, set(outputs), key, _MOST_DEPTH)
+    bias = [term.weight for term in terms if term.source is None]
+    linear = [(term.weight, term.source, term.width) for term in terms if term.source and term.width]
+    if any(not term.weight.axes.isdisjoint(key) for term in terms):
+        return None
+    for rows, width in [of] if of else [(source, width) for _, source, width in linear]:
+        weight = [found for term in linear if (found := _weight_on(tracer, *term, rows, width, key))]
+        if len(weight) == len(linear) == 1:
+            return Projection(rows, width, [weight[0]._replace(factor=1.0)], bias, weight[0].factor)
+        if linear and len(weight) == len(linear):
+            return Projection(rows, width, weight, bias)
+    return None
+
+
+def _terms(tracer: Tracer, access: Access, outputs: set[Axis], key: Sequence[Axis], depth: int) -> list[_Term]:
+    factor, access = scaled(tracer, access)
+    as_it_is = [_Term(Monomial(factor, (Gain(access),)))]
+    if not depth or (key and not access.varies_along(key)):
+        return as_it_is
+
+    def of(part: Access | Contraction, multiplier: float, *gains: Gain) -> list[_Term]:
+        found = (
+            _product(tracer, part, outputs)
+            if isinstance(part, Contraction)
+            else _terms(tracer, part, outputs, key, depth - 1)
+        )
+        return [term._replace(weight=term.weight.times(factor * multiplier, *gains)) for term in found]
+
+    if (product := as_contraction(tracer, access)) is not None:
+        parts = [of(product, 1.0)]
+    elif (gained := as_gained(tracer, access, key)) is not None:
+        parts = [of(gained[0], 1.0, gained[1])]
+    else:
+        parts = [of(part, multiplier) for multiplier, part in as_sum(tracer, access)]
+    terms = [term for part in parts for term in part]
+    return terms if all(parts) and any(term.source for term in terms) else as_it_is
+
+
+def _product(tracer: Tracer, product: Contraction, outputs: set[Axis]) -> list[_Term]:
+    sides = product.ordered_by(outputs)
+    if sides is None or len(product.summed) != 1:
+        return []
+    factor, source = scaled(tracer, sides[1])
+    return [_Term(Monomial(factor, matrices=(sides[0],)), source, product.summed[0])]
+
+
+def _weight_on(
+    tracer: Tracer, weight: Monomial, source: Access, axis: Axis, rows: Access, width: Axis, key: Sequence[Axis]
+) -> Monomial | None:
+    """The weight that takes `rows` to a term, whose `source` is those rows or, in an adapter, a projection of them."""
+    if same_rows(tracer, source, axis, rows, width):
+        return weight.renamed(axis, width)
+    product = as_contraction(tracer, source)
+    for first, inner, inner_axis in _product(tracer, product, {axis}) if product else ():
+        if inner and inner_axis and same_rows(tracer, inner, inner_axis, rows, width) and first.axes.isdisjoint(key):
+            matrices = (*weight.matrices, *first.renamed(inner_axis, width).matrices)
+            return weight.times(first.factor)._replace(matrices=matrices, inner=(axis,))
+    return None
+
+
+def emit_sum(build: Materialiser, monomials: Sequence[Monomial], *groups: Group) -> fx.Node:
+    """The sum, broadcast along the groups that it does not depend on. One plain matrix stays a view."""
+    return functools.reduce(build.add, (_emit(build, monomial, groups) for monomial in monomials))
+
+
+def _emit(build: Materialiser, monomial: Monomial, groups: Sequence[Group]) -> fx.Node:
+    if monomial.inner:
+        *leading, outputs, inputs = groups
+        up, down = (
+            build.tensor(matrix, *leading, *last, broadcast=True)
+            for matrix, last in zip(
+                monomial.matrices, [(outputs, monomial.inner), (monomial.inner, inputs)], strict=True
+            )
+        )
+        dtype = torch.promote_types(value(up).dtype, value(down).dtype)
+        total = build.matmul(build.cast(up, dtype), build.cast(down, dtype))
+    else:
+        (first,) = monomial.matrices or (monomial.gains[0].access,)
+        total = build.tensor(first, *groups, broadcast=True)
+    return build.gained(total, monomial.factor, monomial.gains[0 if monomial.matrices else 1 :], *groups)
