@@ -14,7 +14,7 @@ from .merge_cache_writes import merge_cache_writes
 from .pair_einsums import pair_einsums
 from .protect_searchsorted import protect_searchsorted
 from .real_rotation import real_rotation
-from .share_metadata import share_metadata
+from .share_metadata import share_metadata, share_operands
 from .split_cache_writes import split_cache_writes
 
 PIPELINE: tuple[Pass, ...] = (
@@ -24,6 +24,7 @@ PIPELINE: tuple[Pass, ...] = (
     assemble_softmax,
     real_rotation,
     *parallel.EARLY_PASSES,
+    share_operands,
     match_sparse_attention,
     match_attention,
     match_indexer,

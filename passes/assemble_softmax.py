@@ -45,7 +45,7 @@ def _reduced_along(tracer: Tracer, node: fx.Node, reduction: str) -> int | None:
     access, _ = tracer.whole(node)
     total = tracer.look(tracer.operand(access.index, reduced))
     given = arguments(total.node) if tracer.computed_by(total) == reduction else {}
-    if given.get("self") is not whole or len(given.get("dim") or ()) != 1 or shape(whole) != shape(node):
+    if shape(whole) != shape(node) or given.get("self") is not whole or len(given.get("dim") or ()) != 1:
         return None
     dim = given["dim"][0] % len(access.index)
     others = (*access.index[:dim], *[Index()] * bool(given["keepdim"]), *access.index[dim + 1 :])

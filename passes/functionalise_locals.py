@@ -6,21 +6,7 @@ from .builder import Builder
 from .graph import aliases, aten, is_pure, op_name
 from .manager import Context
 
-_ARITHMETIC = (
-    "add",
-    "sub",
-    "mul",
-    "div",
-    "neg",
-    "relu",
-    "tanh",
-    "exp",
-    "clamp",
-    "clamp_min",
-    "tril",
-    "triu",
-    "nan_to_num",
-)
+_ARITHMETIC = ("add", "sub", "mul", "div", "neg", "relu", "tanh", "exp", "clamp", "clamp_min", "tril", "triu")
 _MASKING = ("masked_fill", "scatter", "scatter_add", "logical_and", "logical_or", "logical_not", "bitwise_not")
 _OUT_OF_PLACE = {f"{name}_": name for name in (*_ARITHMETIC, *_MASKING, "bitwise_and", "bitwise_or")}
 _OUT_OF_PLACE |= {"__iand__": "__and__", "__ior__": "__or__"}

@@ -5,14 +5,16 @@ import dataclasses
 import math
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 
 from ..ir import MlaAttention, SparseAttention
 from ..ir.checks import FLOATS
+from ..ir.torch_internals import FloorDiv
 from .analysis.access import Axis, Index, size_of
-from .analysis.latent import Latent, Term, find_latent, terms_of
-from .analysis.lineage import nearest_products, resembles_mla
+from .analysis.latent import ExpandedCache, Latent, Term, find_latent, terms_of
+from .analysis.lineage import behind, is_product, resembles_mla
 from .analysis.materialise import Materialiser
 from .analysis.projection import Projection, emit_sum
 from .analysis.repetition import without_repeats
@@ -21,8 +23,8 @@ from .analysis.scores import emit_mask
 from .analysis.selection import Selection, take_selection
 from .analysis.softmax_attention import Site, SoftmaxAttention, find_sites, recognise
 from .analysis.tracer import Tracer
-from .analysis.views import PADS
-from .graph import Decline, Writes, arguments, is_tensor, number, shape, value
+from .analysis.views import CONCATENATIONS, PADS, inputs_of_cat
+from .graph import Decline, Writes, arguments, is_tensor, number, op_name, shape, value
 from .manager import Context, Declined
 
 
@@ -31,14 +33,14 @@ def match_sparse_attention(graph: fx.Graph, context: Context) -> None:
     for site in find_sites(graph):
         # What is not taken here gets another chance, and its reason, as dense attention.
         with contextlib.suppress(Decline):
-            _rewrite(site, writes, sparse=True)
+            _rewrite(site, writes, context, sparse=True)
 
 
 def match_attention(graph: fx.Graph, context: Context) -> None:
     writes = Writes(graph)
     for site in find_sites(graph):
         try:
-            _rewrite(site, writes, sparse=False)
+            _rewrite(site, writes, context, sparse=False)
         except _Ordinary:
             pass
         except Decline as decline:
@@ -50,7 +52,7 @@ class _Ordinary(Decline):
     """It was understood, and is not MLA."""
 
 
-def _rewrite(site: Site, writes: Writes, sparse: bool) -> None:
+def _rewrite(site: Site, writes: Writes, context: Context, sparse: bool) -> None:
     dtype = value(site.result).dtype
     if dtype not in FLOATS or not value(site.result).ndim:
         raise Decline(f"it works in {dtype}")
@@ -59,7 +61,7 @@ def _rewrite(site: Site, writes: Writes, sparse: bool) -> None:
 
     def attempt() -> fx.Node:
         whole, selection = recognise(tracer, site), None
-        _fix_widths(tracer, site, whole)
+        _fix_widths(tracer, site, whole, writes)
         attention = _without_padding(tracer, whole)
         if sparse:
             taken = take_selection(tracer, attention.scores, attention.key)
@@ -68,10 +70,12 @@ def _rewrite(site: Site, writes: Writes, sparse: bool) -> None:
             selection, attention = taken[0], dataclasses.replace(attention, scores=taken[1])
         try:
             roles, out = _over_latent(build, writes, attention, selection)
-        except Decline:
+        except Decline as decline:
             if selection is None:
                 raise
             roles, out = _over_heads(build, attention, selection)
+            if not isinstance(decline, ExpandedCache) and resembles_mla(site, writes):
+                context.declined.append(Declined.at(site.result, "up-projection", str(decline)))
         if attention.feature != whole.feature:
             out = build.constant_pad_nd(out, [0, size_of(whole.feature) - size_of(attention.feature)])
         return build.rearranged(out, [*roles.rows, whole.feature], whole.dims)
@@ -79,14 +83,27 @@ def _rewrite(site: Site, writes: Writes, sparse: bool) -> None:
     build.replace(site.result, tracer.match(attempt))
 
 
-def _fix_widths(tracer: Tracer, site: Site, attention: SoftmaxAttention) -> None:
+def _fix_widths(tracer: Tracer, site: Site, attention: SoftmaxAttention, writes: Writes) -> None:
     """With `dynamic=True` even the widths of plain arguments are symbols. Kernels are built per width, not length."""
+    value_side = site.operands()[1]
     lengths = size_of([*attention.key, *attention.rows]).free_symbols
     widths = [axis.size for product in attention.scores.products for axis in product.contraction.summed]
-    for product in nearest_products(site.operands()[1]) if lengths else ():
-        shapes = (shape(operand) for operand in product.all_input_nodes if is_tensor(operand))
-        widths += [size for sizes in shapes if all(lengths.isdisjoint(s.free_symbols) for s in sizes) for size in sizes]
-    tracer.fix([*widths, size_of(attention.feature)])
+    for node in filter(is_tensor, behind(value_side)):
+        if is_product(node):
+            shapes = (shape(operand) for operand in node.all_input_nodes if is_tensor(operand))
+            widths += [s for sizes in shapes if lengths.isdisjoint(sympy.Add(*sizes).free_symbols) for s in sizes]
+        # A fixed width that is cut into a symbolic number of heads.
+        widths += [size for size in shape(node) if size.func is FloorDiv and size.args[0].is_Integer]
+    for product in attention.scores.products:
+        for side in (product.contraction.left, product.contraction.right):
+            if op_name(side.node) in CONCATENATIONS:
+                index = side.index[arguments(side.node)["dim"]]
+                joins_widths = not index.axes.isdisjoint(product.contraction.summed)
+                widths += [start for _, start in inputs_of_cat(side.node) if joins_widths]
+    widths.append(size_of(attention.feature))
+    # Ordinary attention must not gain guards.
+    if any(width.free_symbols for width in widths) and resembles_mla(site, writes):
+        tracer.fix(widths)
 
 
 def _without_padding(tracer: Tracer, attention: SoftmaxAttention) -> SoftmaxAttention:

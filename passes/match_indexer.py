@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -18,7 +19,7 @@ from .analysis.lineage import nearest_products
 from .analysis.materialise import Materialiser
 from .analysis.scores import Scores, emit_mask, parse_mask
 from .analysis.tracer import Tracer
-from .graph import Decline, Writes, arguments, descendants, is_pure, number, op_name, shape, value
+from .graph import Decline, Writes, arguments, descendants, is_pure, is_size, number, op_name, shape, value
 from .manager import Context
 
 
@@ -32,20 +33,48 @@ class _WeightedRelu:
     heads: tuple[Axis, ...] = ()
 
 
+class _Ranking(NamedTuple):
+    """The first `k` of `scores` along `dim`. `results` are the nodes that hold their values (0) or indices (1)."""
+
+    scores: fx.Node
+    dim: int
+    k: Any
+    largest: bool
+    results: dict[fx.Node, int]
+
+
 def match_indexer(graph: fx.Graph, context: Context) -> None:
     writes = Writes(graph)
-    for node in [node for node in graph.nodes if op_name(node) == "topk"]:
+    for node in [node for node in graph.nodes if op_name(node) in ("topk", "sort", "argsort")]:
         source = arguments(node)["self"]
-        if value(source).dtype in FLOATS and value(source).ndim:
+        if value(source).dtype in FLOATS and value(source).ndim and (ranking := _ranking(node, writes)):
             tracer = Tracer(node, writes, rounding=value(source).dtype)
             with context.attempt("indexer", node):
-                tracer.match(functools.partial(_rewrite, tracer, node))
+                tracer.match(functools.partial(_rewrite, tracer, ranking))
 
 
-def _rewrite(tracer: Tracer, node: fx.Node) -> None:
+def _ranking(node: fx.Node, writes: Writes) -> _Ranking | None:
+    """A top-k, or a sort of which only the start is used."""
     given = arguments(node)
-    ranked, dims = tracer.whole(given["self"], refinable=True)
-    dim = given["dim"] % len(dims)
+    dim = given["dim"] % value(given["self"]).ndim
+    whole: dict[fx.Node, Any] = {node: 1} if op_name(node) == "argsort" else {user: user.args[1] for user in node.users}
+    if op_name(node) == "topk":
+        return _Ranking(given["self"], dim, number(given["k"]), given["largest"], whole)
+    starts = {user: which for result, which in whole.items() for user in result.users if not is_size(user)}
+    if writes.to(node) or not all(op_name(user) == "slice" and _keeps_start(user, dim) for user in starts):
+        return None
+    lengths = {shape(user)[dim] for user in starts}
+    return _Ranking(given["self"], dim, lengths.pop(), given["descending"], starts) if len(lengths) == 1 else None
+
+
+def _keeps_start(cut: fx.Node, dim: int) -> bool:
+    given = arguments(cut)
+    return given["dim"] % value(cut).ndim == dim and given["start"] in (0, None) and given["step"] == 1
+
+
+def _rewrite(tracer: Tracer, ranking: _Ranking) -> None:
+    ranked, dims = tracer.whole(ranking.scores, refinable=True)
+    dim = ranking.dim
     key = dims[dim]
     scores = parse_mask(tracer, ranked)
     candidates = ((bias, _weighted_relu(tracer, bias[1])) for bias in scores.biases)
@@ -68,18 +97,18 @@ def _rewrite(tracer: Tracer, node: fx.Node) -> None:
         raise Decline("its heads do not share their keys")
     (key_factor, keys), queries = scaled(tracer, sides[0]), sides[1]
     inner_factor *= key_factor
-    if inner_factor <= 0 or not given["largest"]:
+    if inner_factor <= 0 or not ranking.largest:
         raise Decline("it ranks negated scores, or keeps the smallest")
     if any(weight.varies_along(key) for weight in found.weights):
         raise Decline("its weights depend on the key")
-    if any(op_name(user) != "getitem" for user in node.users) or {keys.dtype, queries.dtype} - set(FLOATS):
-        raise Decline("its operands or results are not plain float tensors")
-    _check_hidden_scores(node, scores)
+    if {keys.dtype, queries.dtype} - set(FLOATS):
+        raise Decline("its queries or keys are not floats")
+    _check_hidden_scores(tracer.anchor, scores)
 
     build = Materialiser(tracer)
     rows = [axis for group in dims for axis in group if axis not in key]
     groups = [axis for axis in rows if axis in keys.axes], [axis for axis in rows if axis not in keys.axes]
-    working = torch.promote_types(value(given["self"]).dtype, torch.float32)
+    working = torch.promote_types(ranked.dtype, torch.float32)
     sizes = [size_of(group) for group in (*groups, found.heads)]
     weights = build.full(sizes, bias[0] * found.factor * inner_factor, dtype=working, device=value(keys.node).device)
     for weight in found.weights:
@@ -90,20 +119,20 @@ def _rewrite(tracer: Tracer, node: fx.Node) -> None:
         q=build.tensor(queries, *groups, found.heads, product.summed),
         weights=weights,
         key_cache=build.tensor(keys, groups[0], key, product.summed),
-        k=given["k"],
+        k=ranking.k,
         mask=mask,
     )
     fill = max(scores.fills, default=-math.inf)
-    ranking = build.op(RankSelection, scores=build.item(selected, 0), indices=build.item(selected, 1), fill=fill)
-    results = [build.item(ranking, 0), build.item(ranking, 1)]
+    ordered = build.op(RankSelection, scores=build.item(selected, 0), indices=build.item(selected, 1), fill=fill)
+    results = [build.item(ordered, 0), build.item(ordered, 1)]
     if mask is not None and scores.biases:
         results[0] = _with_mask_values(build, results[0], results[1], mask, fill)
-    place = tracer.axes("place", number(given["k"]))
+    place = tracer.axes("place", ranking.k)
     laid_out = [
         build.rearranged(result, [*groups, place], [*dims[:dim], place, *dims[dim + 1 :]]) for result in results
     ]
-    for user in list(node.users):
-        build.replace(user, laid_out[user.args[1]])  # type: ignore[index]
+    for user, which in ranking.results.items():
+        build.replace(user, laid_out[which])
 
 
 def _weighted_relu(tracer: Tracer, access: Access) -> _WeightedRelu | None:

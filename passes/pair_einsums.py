@@ -26,7 +26,7 @@ def pair_einsums(graph: fx.Graph, context: Context) -> None:
 
 
 def _joined(operands: list[tuple[str, fx.Node]], first: int, second: int, output: str) -> tuple[bool, int, int, str]:
-    """Whether the pair sums over an axis of both, which an outer product does not; the pair; its result's subscripts."""
+    """Whether the pair sums over an axis of both, unlike an outer product; the pair; its result's subscripts."""
     left, right = operands[first][0], operands[second][0]
     rest = [subscripts for place, (subscripts, _) in enumerate(operands) if place not in (first, second)]
     needed = set(output).union(*rest)

@@ -39,6 +39,11 @@ def share_metadata(graph: fx.Graph, context: Context) -> None:
             first_seen[signature] = node
 
 
+def share_operands(graph: fx.Graph, context: Context) -> None:
+    """The same before matching, for a model that computes its latent or its addresses once for each use."""
+    share_metadata(graph, context)
+
+
 def _hashable(argument: Any) -> Any:
     if isinstance(argument, dict):
         return tuple((name, _hashable(item)) for name, item in argument.items())

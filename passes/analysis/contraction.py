@@ -32,8 +32,11 @@ class Contraction:
 def as_contraction(tracer: Tracer, access: Access) -> Contraction | None:
     access = tracer.look(access)
     name = tracer.computed_by(access)
-    if name not in CONTRACTIONS - _FUSED_SUMS:
+    if name not in CONTRACTIONS:
         return None
+    if name in _FUSED_SUMS:
+        terms = as_fused_sum(tracer, access)
+        return terms[0][1] if len(terms) == 1 and terms[0][0] == 1 and isinstance(terms[0][1], Contraction) else None
     if name == "sum":
         return _sum_of_products(tracer, access)
     given = arguments(access.node)

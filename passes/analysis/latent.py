@@ -13,7 +13,11 @@ from .contraction import CONTRACTIONS, Contraction
 from .projection import Projection, as_projection, same_rows
 from .softmax_attention import SoftmaxAttention
 from .tracer import Tracer
-from .views import CONCATENATIONS, VIEWS
+from .views import CONCATENATIONS, GATHERS, VIEWS
+
+
+class ExpandedCache(Decline):
+    """The latent is gone before the cache is written."""
 
 
 class Term(NamedTuple):
@@ -69,22 +73,24 @@ def find_latent(tracer: Tracer, attention: SoftmaxAttention) -> Latent:
             return found
     values = as_projection(tracer, attention.value, attention.feature, attention.key)
     if values is None:
-        raise Decline(_why_not_projected(attention.value))
+        raise _why_not_projected(attention.value)
     found = _split_terms(tracer, terms, attention.key, values.rows, values.width, values)
     if found is None:
         raise Decline("its keys are not a plain projection of the latent that its values come from")
     return found
 
 
-def _why_not_projected(values: Access) -> str:
+def _why_not_projected(values: Access) -> Decline:
     name = op_name(values.node)
-    if name in CONCATENATIONS or name.endswith("_") or values.node.op == "placeholder":
-        return "its cache holds expanded keys and values, not the latent"
+    if name in CONCATENATIONS | GATHERS or name.endswith("_") or values.node.op == "placeholder":
+        return ExpandedCache("its cache holds expanded keys and values, not the latent")
     if name in VIEWS - {"getitem"} or name in CONTRACTIONS:
-        return f"its values pass through a {name} that rounds them, reorders them or reads memory that changes later"
+        return Decline(
+            f"its values pass through a {name} that rounds them, reorders them or reads memory that changes later"
+        )
     if name in ("", "getitem") or name.startswith(("_", "empty", "new_empty")):
-        return "its up-projection is an opaque kernel, as a quantised one is; keep that one layer in bf16"
-    return f"its values come from {name}, not from a projection of one latent that is the same for every key"
+        return Decline("its up-projection is an opaque kernel, as a quantised one is; keep that one layer unquantised")
+    return Decline(f"its values come from {name}, not from a projection of one latent that is the same for every key")
 
 
 def _split_terms(

@@ -4,10 +4,11 @@ from collections.abc import Iterable, Iterator
 
 from torch import fx
 
+from ...ir.sizes import example_size
 from ..graph import Writes, arguments, is_tensor, number, op_name, shape, storages, value
 from .contraction import CONTRACTIONS
 from .softmax_attention import Site
-from .views import CONCATENATIONS
+from .views import CONCATENATIONS, VIEWS
 
 # How far back from an attention its projections are sought, in nodes.
 _SEARCH_LIMIT = 200
@@ -16,45 +17,56 @@ _SEARCH_LIMIT = 200
 def resembles_mla(site: Site, writes: Writes) -> bool:
     """Whether a declined attention deserves a warning.
 
-    Its keys hold a part that heads share, or its keys and values are widened from one narrow input of their own.
+    Its keys hold a part that heads share, or its keys and values come from one narrow input of their own.
     """
     score_side, value_side = site.operands()
-    if site.result is not site.softmax:
-        score_side = [operand for product in nearest_products(score_side) for operand in product.all_input_nodes]
-    if any(_joins_a_shared_part(node) for node in _behind(score_side, writes)):
+    products = [] if site.result is site.softmax else nearest_products(score_side)
+    score_side = [operand for product in products for operand in product.all_input_nodes] or score_side
+    score_side = list(filter(is_tensor, score_side))
+    if any(_joins_a_shared_part(node) for node in behind(score_side, writes)):
         return True
-    by_operand = [projected_from([operand], writes=writes) for operand in score_side]
+    has_two_parts = len(products) > 1 or any(op_name(_origin(node)) in CONCATENATIONS for node in score_side)
+    if has_two_parts and not all(map(is_product, set(map(_origin, value_side)) & set(map(_origin, score_side)))):
+        return True
+    by_operand = [projected_from([operand], writes=writes) | storages(operand) for operand in score_side]
     for product in nearest_products(value_side, writes):
-        source = next(filter(is_tensor, product.all_input_nodes))
-        widening = shape(source) and shape(product) and (shape(product)[-1] - 2 * shape(source)[-1]).is_positive
-        fed = [not storages(source).isdisjoint(sources) for sources in by_operand]
-        if any(fed) and not all(fed) and widening:
-            return True
+        for source in filter(is_tensor, product.all_input_nodes):
+            fed = [not storages(source).isdisjoint(sources) for sources in by_operand]
+            # Ordinary attention may project to keys and values at once, which doubles the width.
+            growth = example_size(value(product).numel()) / max(1, example_size(value(source).numel()))
+            if any(fed) and not all(fed) and value(source).ndim > 2 and growth > (1 if len(products) > 1 else 2):
+                return True
     return False
 
 
-def _behind(nodes: Iterable[fx.Node], writes: Writes | None = None) -> Iterator[fx.Node]:
+def _origin(node: fx.Node) -> fx.Node:
+    while op_name(node) in VIEWS:
+        node = node.all_input_nodes[0]
+    return node
+
+
+def behind(nodes: Iterable[fx.Node], writes: Writes | None = None) -> Iterator[fx.Node]:
     """The floating-point nodes that lead to `nodes`, back to the nearest matrix products and through any `writes`."""
     pending = list(nodes)
     seen = set(pending)
     while pending and len(seen) < _SEARCH_LIMIT:
         node = pending.pop(0)
         yield node
-        if not _is_product(node):
+        if not is_product(node):
             sources = [*node.all_input_nodes, *(writes.to(node) if writes and node.op == "placeholder" else ())]
             sources = [n for n in sources if n not in seen and (not is_tensor(n) or value(n).is_floating_point())]
             seen.update(sources)
             pending += sources
 
 
-def _is_product(node: fx.Node) -> bool:
+def is_product(node: fx.Node) -> bool:
     if op_name(node) == "sum":
         return op_name(node.all_input_nodes[0]) == "mul"
     return op_name(node) in CONTRACTIONS
 
 
 def nearest_products(nodes: Iterable[fx.Node], writes: Writes | None = None) -> list[fx.Node]:
-    return list(filter(_is_product, _behind(nodes, writes)))
+    return list(filter(is_product, behind(nodes, writes)))
 
 
 def projected_from(nodes: Iterable[fx.Node], steps: int = 1, writes: Writes | None = None) -> set[object]:

@@ -13,7 +13,7 @@ from .lineage import projected_from
 from .selection import Selection
 from .softmax_attention import SoftmaxAttention
 from .tracer import Tracer
-from .views import CONCATENATIONS
+from .views import CONCATENATIONS, GATHERS
 
 
 @dataclass
@@ -82,11 +82,12 @@ def is_compression(tracer: Tracer, writes: Writes, attention: SoftmaxAttention, 
 
 
 def _is_cached(writes: Writes, rows: Access, key: tuple[Axis, ...]) -> bool:
-    """Whether `rows` are in an input that is written, or are an input with further keys joined to it."""
+    """Whether `rows` are in or from an input that is written, or are an input with further keys joined to it."""
     if op_name(rows.node) in CONCATENATIONS:
         given = arguments(rows.node)
         return not rows.index[given["dim"]].axes.isdisjoint(key) and _is_state(given["tensors"][0])
-    return bool(writes.to(rows.node)) and aliases(rows.node)[0].op == "placeholder"
+    held = rows.node.all_input_nodes[0] if op_name(rows.node) in GATHERS else rows.node
+    return bool(writes.to(held)) and _is_state(held)
 
 
 def _is_state(node: fx.Node) -> bool:

@@ -98,6 +98,19 @@ def conjuncts(tracer: Tracer, condition: Condition) -> Iterator[Condition]:
 _LOGIC = ("not", "and", "or", "mul", "eq", "ne", "masked_fill")
 
 
+def _indicator(tracer: Tracer, access: Access) -> tuple[float, Condition] | None:
+    """For numbers made from a bool tensor, as in `(1 - visible) * -1e9`: the one that is not 0, and where 0 is."""
+    name = tracer.computed_by(access)
+    if name not in ("to", "_to_copy", "type_as", "mul", "rsub"):
+        return None
+    first = tracer.look(tracer.argument(access, access.node.args[0]))
+    other = tracer.constant(tracer.argument(access, access.node.args[1])) if name in ("mul", "rsub") else 1.0
+    if name == "rsub":
+        inner = _indicator(tracer, first) if other == 1 and arguments(access.node)["alpha"] == 1 else None
+        return (1.0, Condition(inner[1].access, not inner[1].truth)) if inner and inner[0] == 1 else None
+    return (other, Condition(first, False)) if other and first.dtype == torch.bool else None
+
+
 @dataclass
 class _Parser:
     tracer: Tracer
@@ -110,16 +123,13 @@ class _Parser:
             return
         multiplier, access = scaled(self.tracer, term)
         factor *= multiplier
-        name = self.tracer.computed_by(access)
         if self.tracer.constant(access) == 0:
             return
         parts = as_sum(self.tracer, access)
         if parts and (self.key is not None or all(isinstance(part, Access) for _, part in parts)):
             for multiplier, part in parts:
                 self.add(part, factor * multiplier)
-        elif name in ("masked_fill", "where") and self._add_masked(access, factor):
-            pass
-        elif self.key is None or not self._add_product(access, factor, self.key):
+        elif not (self._add_hiding(access, factor) or self._add_product(access, factor)):
             self.scores.biases.append((factor, access))
 
     def _add_products(self, products: list[Product]) -> None:
@@ -127,7 +137,9 @@ class _Parser:
             raise Decline("only some of the products are under the soft cap")
         self.scores.products += products
 
-    def _add_product(self, access: Access, factor: float, key: Sequence[Axis]) -> bool:
+    def _add_product(self, access: Access, factor: float) -> bool:
+        if (key := self.key) is None:
+            return False
         if (product := as_contraction(self.tracer, access)) is not None:
             self.add(product, factor)
             return True
@@ -145,6 +157,21 @@ class _Parser:
         self._add_products([Product(factor * p.factor, p.contraction, (*p.gains, gained[1])) for p in inner.products])
         return True
 
+    def _add_hiding(self, access: Access, factor: float) -> bool:
+        if self.tracer.computed_by(access) in ("masked_fill", "where"):
+            return self._add_masked(access, factor)
+        found = _indicator(self.tracer, access)
+        # An infinite factor makes NaN of the zeros.
+        if found is None or not -math.inf < (fill := factor * found[0]) <= HIDING_SCORE:
+            return False
+        self._hide(found[1], fill, added=True)
+        return True
+
+    def _hide(self, visible: Condition, fill: float, added: bool) -> None:
+        self.scores.conditions += conjuncts(self.tracer, visible)
+        self.scores.fills.append(fill)
+        self.scores.graded_fills |= added and fill > _DROWNING_SCORE
+
     def _add_masked(self, access: Access, factor: float) -> bool:
         operands: list[Any] = [self.tracer.argument(access, argument) for argument in access.node.args]
         if len(operands) != 3:
@@ -154,9 +181,7 @@ class _Parser:
             fill = self.tracer.constant(hidden)
             hides = fill is not None and min(fill, fill * factor) <= HIDING_SCORE and fill * factor <= HIDING_SCORE / 16
             if fill is not None and hides and (isinstance(kept, Access) or self.tracer.constant(kept) == 0):
-                self.scores.conditions += conjuncts(self.tracer, Condition(test, truth))
-                self.scores.fills.append(fill * factor)
-                self.scores.graded_fills |= self.tracer.constant(kept) == 0 and fill * factor > _DROWNING_SCORE
+                self._hide(Condition(test, truth), fill * factor, added=self.tracer.constant(kept) == 0)
                 if isinstance(kept, Access):
                     self.add(kept, factor)
                 return True

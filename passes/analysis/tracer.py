@@ -124,6 +124,9 @@ class Tracer:
             # Every dtype holds these two exactly.
             before = self.constant(Access(node.all_input_nodes[0], access.index))
             return before if before in (0, 1) else None
+        if name in ("sqrt", "rsqrt") and access.dtype.itemsize >= 4:
+            square = self.constant(Access(node.all_input_nodes[0], access.index))
+            return square ** (0.5 if name == "sqrt" else -0.5) if square is not None and square > 0 else None
         literal = node.meta.get("literal")
         return None if literal is None or self._writes.to(node) else float(literal)
 

@@ -26,6 +26,7 @@ TRANSPOSES = frozenset({"transpose", "swapaxes", "swapdims", "permute", "t", "nu
 SPLITS = frozenset({"split", "split_with_sizes", "chunk", "tensor_split", "unbind"})
 SLICES = frozenset({"slice", "narrow", "select"})
 CONCATENATIONS = frozenset({"cat", "concat", "concatenate"})
+GATHERS = frozenset({"index", "index_select", "embedding", "gather", "take_along_dim"})
 PADS = frozenset({"pad", "constant_pad_nd"})
 VIEWS = RESHAPES | COPIES | BROADCASTS | TRANSPOSES | SPLITS | SLICES | {"getitem"}
 

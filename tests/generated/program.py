@@ -41,8 +41,8 @@ class Program:
     nope: int = one_of(8, 16, 4)
     rope: int = one_of(4, 8, 2, 0)
     value: int = one_of(8, 6, 16)
-    dtype: torch.dtype = one_of(torch.float32, torch.float64)
-    dynamic: bool = one_of(*[False] * 9, True)
+    double: bool = one_of(False, True)
+    dynamic: bool = one_of(*[False] * 29, True)
 
     write: str = one_of(*IN_PLACE, "cat", "out of place", "no cache")
     buffers: str = one_of("two", "latent first", "rope first")
@@ -74,6 +74,10 @@ class Program:
         return f"Program({', '.join(changed)})"
 
     @property
+    def dtype(self):
+        return torch.float64 if self.double else torch.float32
+
+    @property
     def start(self):
         return 0 if self.write == "no cache" else self.past
 
@@ -84,6 +88,18 @@ class Program:
     @property
     def uses_sdpa(self):
         return self.core.endswith("sdpa") and self.form in ("joined", "absorbed joined")
+
+    @property
+    def has_indexer(self):
+        """A sort of which nothing is cut off is only a sort."""
+        keys = self.start + self.queries if self.read == "live" else self.capacity
+        return self.selection == "topk" or (self.selection.endswith("sort") and keys > TOP_K)
+
+    @property
+    def changes_gathered_rows(self):
+        """The op can then not read the pool itself."""
+        rotates = self.rope and self.sharing.startswith("rotated") and self.form in ("joined", "split")
+        return bool(rotates and self.write in ("pages", "slots"))
 
     @property
     def must_lower(self):

@@ -38,11 +38,12 @@ def check(program):
 
     ops = rewritten.ops
     if program.must_lower:
-        assert not rewritten.declined
         assert ops["mla_attention" if program.selection == "none" else "sparse_attention"] == 1
-        assert ops["indexer_topk"] == (program.selection not in ("none", "given"))
+        assert ops["indexer_topk"] == program.has_indexer
         assert all(call.get("value_cache") is None for call in rewritten.calls(Reader))
-        assert bool(ops["kv_update"]) == (program.write in IN_PLACE)
+        if not program.changes_gathered_rows:
+            assert not rewritten.declined
+            assert bool(ops["kv_update"]) == (program.write in IN_PLACE)
     lowered = ops["mla_attention"] + ops["sparse_attention"]
     return "lowered" if lowered else "declined with a reason" if rewritten.declined else "left alone"
 

@@ -201,8 +201,6 @@ def weights_returned(q, latent, rope, weight):
 
 NEAR_MISSES = {
     "nonlinear": (projected_by(lambda latent, weight: F.linear(latent, weight).relu()), "relu"),
-    "bias": (projected_by(lambda latent, weight: F.linear(latent, weight, weight[:, 0])), "bias"),
-    "LoRA": (projected_by(lambda x, w: F.linear(x, w) + F.linear(F.linear(x, w[:4]), w[:, :4])), "LoRA"),
     "rounded": (projected_by(lambda latent, weight: F.linear(latent, weight).bfloat16().float()), "rounds"),
     "squared scores": (spelt_out(lambda scores: scores * scores), "not a product"),
     "softmax over queries": (spelt_out(softmax=lambda scores: scores.softmax(-2)), "does not run over the keys"),
