@@ -18,7 +18,9 @@ from .report import Report, Rewrite
 from .retrace import example_inputs, needs_gradients, put_back, retrace
 
 # Every pattern is anchored at a call with one of these in its name. Other graphs are not even traced again.
-_ANCHORS = re.compile(r"softmax|exp_?\b|_attention|topk|sort|grouped_mm|bmm|repeat_interleave|latentc", re.I)
+_ANCHORS = re.compile(
+    r"softmax|exp_?\b|scaled_dot_product_attention|topk|grouped_mm|bmm|repeat_interleave|latentc", re.I
+)
 _NEEDS_GRADIENTS = (
     "the call needs gradients, and latentc is for inference; run it under torch.no_grad() or torch.inference_mode()"
 )

@@ -5,9 +5,10 @@ from typing import Any
 from torch import fx
 
 from .analysis.access import Index
+from .analysis.contraction import as_contraction, summand
 from .analysis.tracer import Tracer
 from .builder import Builder
-from .graph import Writes, arguments, is_tensor, op_name, shape, value
+from .graph import Writes, arguments, is_pure, is_tensor, op_name, shape, value
 from .manager import Context
 
 
@@ -18,6 +19,43 @@ def assemble_softmax(graph: fx.Graph, context: Context) -> None:
         if found is not None:
             build = Builder(node)
             build.replace(node, build.softmax(*found))
+        elif op_name(node) != "exp" and len(node.args) == 2 and not node.kwargs and all(map(is_tensor, node.args)):
+            _normalise_first(Tracer(node, writes), node)
+
+
+def _normalise_first(tracer: Tracer, quotient: fx.Node) -> None:
+    """`exp(x) @ values / exp(x).sum()` becomes `softmax(x) @ values`."""
+    access, _ = tracer.whole(quotient)
+    mixed, total = (tracer.look(tracer.argument(access, argument)) for argument in quotient.args)
+    product = as_contraction(tracer, mixed) if tracer.computed_by(total) == "sum" else None
+    if product is None or len(product.summed) != 1 or not value(total.node.all_input_nodes[0]).ndim:
+        return
+    terms, summed = summand(tracer, total)
+    if len(summed) != 1 or not tracer.prover.equal(summed[0].size, product.summed[0].size):
+        return
+    powers, along = terms.substitute({summed[0]: Index.over(product.summed)}), Index.over(product.summed)
+    numerator: Any = quotient.args[0]
+    if (
+        tracer.computed_by(powers) != "exp"
+        or [product.left.node, product.right.node].count(powers.node) != 1
+        or powers not in (product.left, product.right)
+        or len({value(node).dtype for node in (powers.node.all_input_nodes[0], total.node, numerator, quotient)}) > 1
+        or shape(numerator) != shape(quotient)
+        or len(powers.node.users) != 2
+        or not all(_leads_only_to(start, quotient) for start in powers.node.users)
+    ):
+        return
+    build = Builder(powers.node.next)
+    weights = build.softmax(powers.node.args[0], powers.index.index(along))
+    build.replace(powers.node, weights)
+    Builder(quotient).replace(quotient, quotient.all_input_nodes[0])
+
+
+def _leads_only_to(node: fx.Node, end: fx.Node) -> bool:
+    """Whether the path from `node` to `end` has no fork."""
+    while node is not end and is_pure(node) and len(node.users) == 1:
+        node = next(iter(node.users))
+    return node is end
 
 
 def _logits(tracer: Tracer, node: fx.Node) -> tuple[fx.Node, int] | None:

@@ -52,6 +52,10 @@ class _Ordinary(Decline):
     """It was understood, and is not MLA."""
 
 
+class _BetterDense(Decline):
+    """The sparse op would need expanded keys and values, which the dense one does without."""
+
+
 def _rewrite(site: Site, writes: Writes, context: Context, sparse: bool) -> None:
     dtype = value(site.result).dtype
     if dtype not in FLOATS or not value(site.result).ndim:
@@ -71,7 +75,7 @@ def _rewrite(site: Site, writes: Writes, context: Context, sparse: bool) -> None
         try:
             roles, out = _over_latent(build, writes, attention, selection)
         except Decline as decline:
-            if selection is None:
+            if selection is None or isinstance(decline, _BetterDense):
                 raise
             roles, out = _over_heads(build, attention, selection)
             if not isinstance(decline, ExpandedCache) and resembles_mla(site, writes):
@@ -97,9 +101,9 @@ def _fix_widths(tracer: Tracer, site: Site, attention: SoftmaxAttention, writes:
     for product in attention.scores.products:
         for side in (product.contraction.left, product.contraction.right):
             if op_name(side.node) in CONCATENATIONS:
-                index = side.index[arguments(side.node)["dim"]]
-                joins_widths = not index.axes.isdisjoint(product.contraction.summed)
-                widths += [start for _, start in inputs_of_cat(side.node) if joins_widths]
+                dim = arguments(side.node)["dim"]
+                joins_widths = not side.index[dim].axes.isdisjoint(product.contraction.summed)
+                widths += [shape(part)[dim] for part, _ in inputs_of_cat(side.node) if joins_widths]
     widths.append(size_of(attention.feature))
     # Ordinary attention must not gain guards.
     if any(width.free_symbols for width in widths) and resembles_mla(site, writes):
@@ -139,6 +143,8 @@ def _over_latent(
         raise Decline("its keys have a bias, which matters under a soft cap or beside a sink")
     if selection is None and not is_compression(tracer, writes, attention, latent, roles):
         raise _Ordinary
+    if selection is not None and selection.indices.varies_along(roles.heads):
+        raise _BetterDense
 
     def weight(projection: Projection, outputs: Any) -> fx.Node:
         groups = roles.heads, outputs, [latent.width]

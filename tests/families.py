@@ -41,6 +41,7 @@ class Family(NamedTuple):
     layers: int = 2
     indexers: int = 0
     vision: dict | None = None  # for a model that has no class for text alone
+    dense_layers: int = 0  # in a model whose other layers are sparse
 
 
 # By `model_type`.
@@ -59,7 +60,7 @@ FAMILIES = {
             sliding_window=6, swa_num_attention_heads=2, swa_num_key_value_heads=2, swa_q_lora_rank=80,
             swa_kv_lora_rank=32, swa_head_dim=64, swa_qk_nope_head_dim=48, swa_v_head_dim=24,
         ),
-        indexers=1,
+        indexers=1, dense_layers=1,
     ),
     "glm4_moe_lite": Family(SECOND_ROUTED_BY_TYPE),
     "glm5_next": Family(

@@ -40,7 +40,7 @@ def latent_roles(tracer: Tracer, attention: SoftmaxAttention, latent: Latent, se
         heads = rows & {axis for side in (latent.keys, latent.values) if side for axis in side.weight_axes}
     else:
         heads = _absorbed_heads(tracer, latent) & rows - batch or _unmasked_axis(attention, selection, batch)
-    if selection is not None and (latent.keys is None or latent.values is None):
+    if selection is not None and latent.keys is None and latent.values is None:
         # The op has one selection for all heads, so heads that differ in theirs count as queries.
         heads -= selection.indices.axes
     if batch & heads:

@@ -96,7 +96,7 @@ def _paged_arguments(tracer: Tracer, node: fx.Node, keys: sympy.Expr, writes: Wr
         stored = field.gather.pool.dtype
         if field.cache_format == formats.PLAIN and torch.promote_types(stored, access.dtype) != access.dtype:
             raise Decline("its rows are rounded after they are gathered")
-        fields[name] = field
+        fields[name] = dataclasses.replace(field, gather=field.gather.across(batch))
 
     main = next(iter(fields.values()))
     addressed = {axis for address in main.gather.addresses.values() for axis in address.axes}
@@ -106,8 +106,8 @@ def _paged_arguments(tracer: Tracer, node: fx.Node, keys: sympy.Expr, writes: Wr
         raise Decline("its index differs within a row")
     if any(_addressing(field) != _addressing(main) for field in fields.values()):
         raise Decline("its parts are gathered with different indices")
-    if any(field.gather.pool.varies_along((*batch, *pages)) for field in fields.values()):
-        raise Decline("its sequences do not take their rows from one pool")
+    if any(field.gather.pool.varies_along(pages) for field in fields.values()):
+        raise Decline("its keys do not take their rows from one pool")
 
     placing, reading = Materialiser(Tracer(node, writes, in_place=True)), Materialiser(Tracer(node, writes))
     changes: dict[str, Any] = {name: _pool(placing, field, within) for name, field in fields.items()}

@@ -1,15 +1,16 @@
 """Reads the ways to pick rows from a tensor as one thing: the tensor, and the index of each along some dimensions."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import fx
 
 from ...ir.checks import INTEGERS
-from ..analysis.access import Access, Index
+from ..analysis.access import Access, Axis, Index
 from ..analysis.materialise import Group, Materialiser
 from ..analysis.tracer import Tracer
+from ..analysis.views import GATHERS
 from ..graph import arguments, number, shape, value
 
 
@@ -18,13 +19,19 @@ class Gather:
     """`pool[addresses]`. Each address replaces the index of one dimension of `pool`, which is 0 here."""
 
     pool: Access
-    addresses: dict[int, Access]
+    addresses: dict[int, Access | Index]
     wrap: bool = False  # negative addresses count from the end
+
+    def across(self, axes: Collection[Axis]) -> "Gather":
+        """The same, with the dimensions of the pool that run along `axes` as further addresses."""
+        ranges = {dim: index for dim, index in enumerate(self.pool.index) if not index.axes.isdisjoint(axes)}
+        pool = Access(self.pool.node, tuple(Index() if dim in ranges else i for dim, i in enumerate(self.pool.index)))
+        return Gather(pool, dict(sorted((self.addresses | ranges).items())), self.wrap)
 
 
 def parse_gather(tracer: Tracer, access: Access) -> Gather | None:
     name, index = tracer.computed_by(access), access.index
-    if name not in ("index", "index_select", "embedding", "gather", "take_along_dim"):
+    if name not in GATHERS:
         return None
     given = arguments(access.node)
     source = given["weight" if name == "embedding" else "self"]
@@ -61,7 +68,11 @@ def row_numbers(build: Materialiser, gather: Gather, groups: Sequence[Group]) ->
     total, rows = None, 1
     for dim, address in gather.addresses.items():
         size = shape(gather.pool.node)[dim]
-        numbers, rows = build.tensor(address, *groups), rows * size
+        rows *= size
+        if isinstance(address, Index):
+            numbers = build.spanning(build.positions(address, *groups, device=value(gather.pool.node).device), *groups)
+        else:
+            numbers = build.tensor(address, *groups)
         if gather.wrap:
             numbers = build.where(build.lt(numbers, 0), build.add(numbers, size), numbers)
         if total is not None:

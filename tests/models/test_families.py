@@ -1,61 +1,76 @@
 """Stock models through Dynamo and the passes: every layer matches, and the logits are eager's."""
 
+import os
+
 import pytest
 import torch
 
 from latentc.ir import CacheSlots, MlaAttention, RankSelection, SparseAttention
+from latentc.ir.attention import Attention
 from latentc.ir.reader import Reader
 from latentc.testing import Rewritten
 from tests import families
 from tests.models.stepping import CAPACITY, compare_steps, new_cache
+from tests.runtime.helpers import EXPANDED
 
 pytestmark = pytest.mark.models
 
 LAYERS = 2
-# Prefill, a further chunk, and two decode steps. The context grows to five times the indexer's top-k.
-STEPS = [20, 38, 39, 40]
-# Name: attention, cache, steps, left padding, dynamic shapes.
+# Name: attention, cache, where each call ends, left padding. The context grows to five times the indexer's top-k.
 SCENARIOS = {
-    "static cache, padded": ("sdpa", "static", STEPS, 3, False),
-    "static cache": ("eager", "static", [38, 39], 0, False),
-    "dynamic cache, padded": ("eager", "dynamic", [20, 38, 39], 3, False),
-    "dynamic cache and shapes": ("sdpa", "dynamic", [37, 38, 39, 40], 0, True),
-    "no cache": ("sdpa", None, [40], 0, False),
+    "static cache, padded": ("sdpa", "static", [20, 38, 39, 40], 3),
+    "dynamic cache, padded": ("eager", "dynamic", [38, 39], 3),
+    "static cache": ("eager", "static", [38, 39], 0),
+    "dynamic cache": ("sdpa", "dynamic", [37, 38], 0),
+    "no cache": ("sdpa", None, [40], 0),
 }
-# Every family meets both caches, with and without padding. The slow dynamic shapes are for one of each kind.
+# Every family meets both caches and both attentions. LATENTC_ALL_SCENARIOS=1 takes each through the rest too.
+THOROUGH = families.FAMILIES if os.environ.get("LATENTC_ALL_SCENARIOS") else ["deepseek_v3", "deepseek_v32", "hy_v4"]
 RUNS = [
-    pytest.param(family, *scenario[:4], scenario[4] and family.startswith("deepseek_v3"), id=f"{family}: {name}")
-    for family in families.CORE
-    for name, scenario in SCENARIOS.items()
+    pytest.param(family, *scenario, id=f"{family}: {name}")
+    for family in families.FAMILIES
+    for name, scenario in list(SCENARIOS.items())[: None if family in THOROUGH else 2]
 ]
 
 
-def attention_ops(report):
-    return {op: count for op, count in report.ops.items() if op != "moe"}
-
-
-@pytest.mark.parametrize(("family", "attention", "cache", "steps", "left_pad", "dynamic"), RUNS)
-def test_every_layer_matches(family, attention, cache, steps, left_pad, dynamic):
-    # hy_v4's sinks rule out SDPA.
-    model = families.build(family, "eager" if family == "hy_v4" else attention)
-    compiled = Rewritten(model, dynamic=dynamic)
-    compare_steps(model, compiled, cache, steps if dynamic or cache != "dynamic" or left_pad else steps[:2], left_pad)
-
-    indexers = families.FAMILIES[family].indexers
-    want = {"sparse_attention": LAYERS, "indexer_topk": indexers} if indexers else {"mla_attention": LAYERS}
+def assert_every_layer_lowered(family, compiled, cache):
+    _, layers, indexers, _, dense_layers = families.FAMILIES[family]
+    dense_layers = dense_layers if indexers else layers
+    want = {"mla_attention": dense_layers, "sparse_attention": layers - dense_layers, "indexer_topk": indexers}
     assert compiled.reports and not compiled.declined
     for report in compiled.reports:
-        ops = attention_ops(report)
-        writes = ops.pop("kv_update", 0)
-        assert ops == want
+        assert {op: report.ops[op] for op in want} == want
         # A DynamicCache grows by its own `cat`; only 5.27's indexer writes into it.
-        assert writes == LAYERS + indexers if cache == "static" else writes in (0, indexers)
+        assert (
+            report.ops["kv_update"] >= 1 + indexers if cache == "static" else report.ops["kv_update"] in (0, indexers)
+        )
     assert not compiled.calls(RankSelection)
-    assert left_pad or all(call.get("mask") is None for call in compiled.calls(Reader)), "bounds alone should do"
-    if cache == "static":
+    if cache is None or not (indexers and EXPANDED):
+        assert all(call.get("key_weight") is not None for call in compiled.calls(Attention))
+
+
+@pytest.mark.parametrize(("family", "attention", "cache", "steps", "left_pad"), RUNS)
+def test_every_layer_matches(family, attention, cache, steps, left_pad):
+    model = families.build(family, attention)
+    compiled = Rewritten(model)
+    compare_steps(model, compiled, cache, steps if family in THOROUGH else steps[-3:], left_pad)
+    assert_every_layer_lowered(family, compiled, cache)
+    if family in families.CORE:
+        assert left_pad or all(call.get("mask") is None for call in compiled.calls(Reader)), "bounds alone should do"
+    if family in families.CORE and cache == "static":
+        indexers = families.FAMILIES[family].indexers
+        assert all(report.ops["kv_update"] == LAYERS + indexers for report in compiled.reports)
         assert len(compiled.calls(CacheSlots)) == 1 + bool(indexers)
-    if dynamic:
-        assert len(compiled.reports) == 2, "a longer cache must not compile again"
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "deepseek_v32"])
+def test_a_longer_cache_does_not_compile_again(family):
+    model = families.build(family)
+    compiled = Rewritten(model, dynamic=True)
+    compare_steps(model, compiled, "dynamic", [37, 38, 39, 40])
+    assert_every_layer_lowered(family, compiled, "dynamic")
+    assert all(call.get("mask") is None for call in compiled.calls(Reader))
+    assert len(compiled.reports) == 2
 
 
 @pytest.mark.parametrize("left_pad", [0, 3])

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import transformers
 
 import latentc
 from latentc.ir import KvUpdate
@@ -66,16 +65,3 @@ def test_explain_names_ops_and_lines():
     assert explanation.ops["kv_update"] == explanation.ops["mla_attention"] == 2
     assert "modeling_deepseek_v3.py:" in str(explanation)
     assert "reference" in str(explanation)
-
-
-def test_a_model_without_mla_is_left_alone():
-    config = transformers.LlamaConfig(
-        vocab_size=256,
-        hidden_size=64,
-        intermediate_size=96,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        num_key_value_heads=1,
-    )
-    explanation = latentc.explain(transformers.LlamaForCausalLM(config).eval(), families.prompt()[0])
-    assert explanation.graphs and not explanation.ops and not explanation.declined

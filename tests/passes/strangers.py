@@ -5,7 +5,6 @@ import math
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.attention.flex_attention import flex_attention
 
 BATCH, CAPACITY, SIZE, HEADS, LATENT, NOPE, ROPE, VALUE, TOP_K = 2, 32, 40, 4, 32, 16, 8, 24, 6
 
@@ -249,14 +248,3 @@ class Int8Matmul(StoredMask):
     def project(self, x):
         stored = (self.up.weight * 500).to(torch.int8)
         return torch._int_mm((x * 30).to(torch.int8).flatten(0, 1), stored.T).view(*x.shape[:2], -1) / 15000
-
-
-class Flex(Base):
-    def forward(self, x, start):
-        positions, q, row = self.parts(x, start)
-        self.cache[:, positions] = row
-
-        def causal(score, batch, head, query, key):
-            return torch.where(key <= positions[query], score, -math.inf)
-
-        return flex_attention(q.transpose(1, 2), *self.expand(self.cache), causal)

@@ -1,4 +1,4 @@
-"""A whole module in the style of DeepSeek's own inference code: buffers written by slice at an integer position."""
+"""Whole hand-written modules. The first is in the style of DeepSeek's own inference code."""
 
 import copy
 import math
@@ -7,7 +7,9 @@ import pytest
 import torch
 from torch import nn
 
+from latentc.ir.reader import Reader
 from latentc.testing import Rewritten
+from tests.passes import strangers
 
 SIZE, HEADS, LATENT, NOPE, ROPE, VALUE, INDEX_HEADS, INDEX_WIDTH = 40, 4, 32, 16, 8, 24, 16, 12
 
@@ -76,3 +78,58 @@ def test_prefill_then_decode(absorb, top_k, dynamic):
     assert not compiled.declined
     assert all(report.ops == want for report in compiled.reports)
     assert len(compiled.reports) == (2 if dynamic else 4)
+
+
+def prefill_and_decode(kind):
+    def build():
+        torch.manual_seed(0)
+        return kind()
+
+    eager, twin = build(), build()
+    compiled, x = Rewritten(twin), torch.randn(2, 10, strangers.SIZE)
+    for start, end in [(0, 9), (9, 10)]:
+        torch.testing.assert_close(compiled(x[:, start:end], start), eager(x[:, start:end], start), atol=1e-4, rtol=0)
+        torch.testing.assert_close(twin.state_dict(), eager.state_dict())
+    assert len(compiled.reports) == 2
+    return compiled
+
+
+@pytest.mark.parametrize(
+    ("kind", "attentions", "writes"),
+    [
+        (strangers.Textbook, 1, 0),
+        (strangers.StoredMask, 1, 1),
+        (strangers.HeadsAsQueries, 1, 1),
+        (strangers.OneSequenceAtATime, 2, 2),
+        (strangers.RequestSlots, 1, 1),
+        (strangers.RingBuffer, 1, 1),
+        (strangers.GroupedUpProjection, 1, 1),
+        (strangers.NormAfterTheCache, 1, 0),
+        (strangers.BlockQuantised, 1, 1),
+        (strangers.GatheredSelection, 1, 1),
+        (strangers.GatheredWithinSequences, 1, 1),
+        (strangers.NormalisedAfterwards, 1, 1),
+    ],
+)
+def test_layers_in_other_styles(kind, attentions, writes):
+    compiled = prefill_and_decode(kind)
+    assert not compiled.declined
+    assert all(
+        (report.ops["mla_attention"], report.ops["kv_update"]) == (attentions, writes) for report in compiled.reports
+    )
+    for call in compiled.calls(Reader):
+        assert call["q"].meta["val"].shape[2] == strangers.HEADS
+
+
+@pytest.mark.parametrize(
+    ("kind", "reason"),
+    [
+        (strangers.ExpandedCache, "expanded keys"),
+        (strangers.OpaqueUpProjection, "opaque kernel"),
+        (strangers.Int8Matmul, "not from a projection"),
+    ],
+)
+def test_layers_that_cannot_be_lowered_say_why(kind, reason):
+    for report in prefill_and_decode(kind).reports:
+        assert not report.ops
+        assert [reason in declined.reason for declined in report.declined] == [True]

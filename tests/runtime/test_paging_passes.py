@@ -131,7 +131,7 @@ def test_a_gather_stays_if_its_sources_change_before_the_attention(changed):
 @pytest.mark.parametrize(
     ("reason", "gather"),
     [
-        ("one pool", lambda pool, table: pool[:2].gather(1, (table % PAGE)[..., None].expand(-1, -1, 48))),
+        ("one pool", lambda pool, table: pool[:, :2].gather(0, table.T[:2, :, None].expand(-1, -1, 48))),
         ("viewed as pages", lambda pool, table: pool.transpose(0, 1)[table % PAGE, table]),
     ],
 )
