@@ -8,15 +8,21 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher as symbolic_kernels
-from torch._higher_order_ops.flex_attention import flex_attention as FLEX_ATTENTION
+from torch._functorch import predispatch
 from torch._library.fake_class_registry import FakeScriptObject
 from torch.fx.experimental import proxy_tensor
 from torch.utils._pytree import tree_leaves
 from torch.utils._sympy.functions import FloorDiv, Max, Min, Mod, PythonMod
 
-__all__ = ["FLEX_ATTENTION", "FloorDiv", "Max", "Min", "Mod", "PythonMod", "symbolic_kernels", "tree_leaves"]
+__all__ = ["FloorDiv", "Max", "Min", "Mod", "PythonMod", "symbolic_kernels", "tree_leaves"]
 
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
+# The calls with which Dynamo enters and leaves a `vmap`.
+VMAP_STATE = (
+    predispatch.lazy_load_decompositions,
+    predispatch._vmap_increment_nesting,
+    predispatch._vmap_decrement_nesting,
+)
 
 
 def schema(target: Any) -> Any:
@@ -90,6 +96,10 @@ def is_distributed(value: Any) -> bool:
     """Whether this is a DTensor, or the stand-in that Dynamo traces for an object such as a mesh."""
     dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
     return isinstance(value, (dtensor, FakeScriptObject))
+
+
+def is_batched(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and torch._C._functorch.is_batchedtensor(value)
 
 
 def traced_node(value: Any) -> fx.Node:

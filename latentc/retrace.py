@@ -21,27 +21,19 @@ class _WithoutGradients(PropagateUnbackedSymInts):
 
 @dataclass(frozen=True)
 class _Untraced:
-    """In place of a DTensor, a mesh or one of flex attention's subgraphs: the node that gives it."""
+    """In place of a DTensor, a mesh or a tensor inside `vmap`: the node that gives it."""
 
     node: fx.Node
 
 
-class _AroundUntraceables(_WithoutGradients):
-    """Copies two kinds of call as they are.
-
-    Those on DTensors would lose `to_local()` and bake in fake tensors. Flex attention fails on any tensor it indexes.
-    """
+class _AroundWrappedTensors(_WithoutGradients):
+    """Copies the calls on DTensors and those of `vmap` as they are. Traced, they would bake in fake tensors."""
 
     def run_node(self, node: fx.Node) -> Any:
-        if node.op == "get_attr" and any(user.target is internals.FLEX_ATTENTION for user in node.users):
-            tracer = internals.active_tracer()
-            setattr(tracer.root, str(node.target), self.fetch_attr(str(node.target)))
-            return _Untraced(tracer.graph.get_attr(node.target))
         example = node.meta.get("example_value")
-        distributed = any(map(internals.is_distributed, internals.tree_leaves(example)))
-        if node.op == "output" or not (
-            distributed or any(type(self.env[n]) is _Untraced for n in node.all_input_nodes)
-        ):
+        wrapped = any(internals.is_distributed(v) or internals.is_batched(v) for v in internals.tree_leaves(example))
+        takes_wrapped = any(type(self.env[n]) is _Untraced for n in node.all_input_nodes)
+        if node.op == "output" or not (wrapped or takes_wrapped or node.target in internals.VMAP_STATE):
             return super().run_node(node)
         graph = internals.active_tracer().graph
         if node.op == "placeholder":
@@ -50,7 +42,7 @@ class _AroundUntraceables(_WithoutGradients):
             return _Untraced(graph.find_nodes(op="placeholder")[position])
         copy = graph.create_node(node.op, node.target, *fx.map_arg((node.args, node.kwargs), self._traced))
         copy.meta["stack_trace"] = node.meta.get("stack_trace")
-        if distributed or example is None:
+        if wrapped or example is None:
             return _Untraced(copy)
         internals.trace_as(example, copy)
         return example
@@ -82,7 +74,7 @@ def retrace(module: fx.GraphModule) -> fx.GraphModule:
     tensors: list[Any] = [value for value in inputs if isinstance(value, torch.Tensor)]
     fake_mode = tensors[0].fake_mode
     with internals.outside_dynamo_tracing(), fake_mode, preserve_node_meta(), torch.no_grad():
-        traced = make_fx(lambda *args: _AroundUntraceables(module).run(*args), pre_dispatch=True)(*inputs)
+        traced = make_fx(lambda *args: _AroundWrappedTensors(module).run(*args), pre_dispatch=True)(*inputs)
     _tidy(traced, module.graph.find_nodes(op="placeholder"))
     return traced
 

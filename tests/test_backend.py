@@ -120,7 +120,7 @@ def test_a_pass_that_crashes_leaves_the_graph_as_it_was():
     assert "KeyError: 'surprise'" in rewritten.declined[0].reason
 
 
-def test_flex_attention_that_indexes_a_tensor_survives_the_second_trace():
+def test_flex_attention_and_its_vmap_survive_the_second_trace():
     def both(x, bias, *rest):
         return flex_attention(x, x, x, lambda score, b, h, q, key: score + bias[key]), sdpa(*rest)
 
