@@ -105,13 +105,15 @@ def flash_mla_sparse_fwd(
     topk_length: Tensor | None = None,
     indexer_topk: int = 0,
     *,
+    max_logits: bool = True,
     kernels: str = "auto",
     checked: bool = False,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor | None, Tensor]:
     """Returns the output `[queries, heads, d_v]`, and the largest logit and the log-sum-exp `[queries, heads]`.
 
     `q` is `[queries, heads, width]`, `kv` `[keys, 1, width]` and `indices` `[queries, 1, k]`. An index that is
-    negative or beyond `kv` selects nothing. The largest logit costs a second pass over the selected rows.
+    negative or beyond `kv` selects nothing. The largest logit costs a second pass over the selected rows;
+    without `max_logits` it is None.
     """
     _refuse("; it must be 0", indexer_topk=indexer_topk != 0)
     expect("q", q, ("queries", "heads", "width"), FLOATS)
@@ -122,8 +124,11 @@ def flash_mla_sparse_fwd(
     arguments |= {"kernels": kernels, "checked": checked}
     slots = _listed("indices", indices, "topk_length", topk_length, q)
     out, lse = _attend_to_slots(arguments | {"scale": sm_scale}, slots, attn_sink)
-    _, sharpened = _attend_to_slots(arguments | {"scale": sm_scale * _SHARPNESS}, slots)
-    return out[:, 0], (sharpened[:, 0] / _SHARPNESS).float(), _with_empty_rows_at_infinity(lse[:, 0])
+    largest = None
+    if max_logits:
+        _, sharpened = _attend_to_slots(arguments | {"scale": sm_scale * _SHARPNESS}, slots)
+        largest = (sharpened[:, 0] / _SHARPNESS).float()
+    return out[:, 0], largest, _with_empty_rows_at_infinity(lse[:, 0])
 
 
 def _refuse(circumstance: str, **is_given: bool) -> None:

@@ -93,6 +93,14 @@ def test_sparse_prefill(runner):
     torch.testing.assert_close(largest, right_largest.float(), atol=1e-4, rtol=0)
 
 
+def test_without_the_largest_logit_there_is_one_pass():
+    given = torch.randn(2, HEADS, WIDTH), torch.randn(9, 1, WIDTH), torch.randint(9, (2, 1, 4)), 0.3
+    with torch.profiler.profile() as profile:
+        out, largest, lse = flash_mla.flash_mla_sparse_fwd(*given, max_logits=False)
+    assert [event.name for event in profile.events()].count("latentc::sparse_attention") == 1 and largest is None
+    torch.testing.assert_close((out, lse), flash_mla.flash_mla_sparse_fwd(*given)[::2], atol=0, rtol=0)
+
+
 def test_positional_arguments_are_in_flash_mlas_order():
     def positional(function):
         return " ".join(n for n, p in inspect.signature(function).parameters.items() if p.kind != p.KEYWORD_ONLY)
