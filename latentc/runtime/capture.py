@@ -5,7 +5,7 @@ import functools
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from torch import Tensor
 from ..ir import torch_internals as internals
 from .plain_steps import PlainStep
 
+T = TypeVar("T")
 Work = Callable[[], None]
 # One for each set of addresses, as when several caches take turns.
 _MOST_GRAPHS = 16
@@ -84,23 +85,28 @@ class CapturedStep:
         return None
 
     def _capture(self, inputs: Sequence[Tensor], buffers: dict[int, Tensor]) -> _Graph:
-        graph, device = torch.cuda.CUDAGraph(), self._step.device
         pool = self._graphs[0].graph.pool() if self._graphs else None
         host_work: list[Work] = []
         collecting = _deferred.set(host_work)
         try:
-            with (
-                _CAPTURING,
-                torch.cuda.device(device),
-                internals.own_blas_workspace(),
-                torch.cuda.graph(graph, pool, _capture_stream(device), "thread_local"),
-            ):
-                results = self._run(inputs, buffers)
+            graph, results = record(lambda: self._run(inputs, buffers), self._step.device, pool)
         finally:
             _deferred.reset(collecting)
         held = [inputs[place] for place in self._step.on_host]
         self._graphs.appendleft(_Graph(graph, [given.data_ptr() for given in inputs], results, host_work, held))
         return self._graphs[0]
+
+
+def record(call: Callable[[], T], device: torch.device, pool: Any) -> tuple[torch.cuda.CUDAGraph, T]:
+    """Captures `call` without running its kernels. Each replay fills the results that it returned."""
+    graph = torch.cuda.CUDAGraph()
+    with (
+        _CAPTURING,
+        torch.cuda.device(device),
+        internals.own_blas_workspace(),
+        torch.cuda.graph(graph, pool, _capture_stream(device), "thread_local"),
+    ):
+        return graph, call()
 
 
 @functools.cache

@@ -16,20 +16,20 @@ from torch import Tensor
 from . import capture
 from .plain_steps import DEFERRING_OPS
 
-_CACHES: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+_ROWS: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 _NUMBERS = itertools.count()
 
 
-def handle_for(cache: Any) -> Tensor:
-    """Stands for `cache` in a graph. As a tensor it is an input, so that one graph serves all caches of a shape."""
+def handle_for(rows: Any) -> Tensor:
+    """Stands for a cache's `Rows` in a graph. As a tensor it is an input, so one graph serves many caches."""
     number = next(_NUMBERS)
-    _CACHES[number] = cache
+    _ROWS[number] = rows
     return torch.tensor([number], device="cpu")
 
 
 def _reserve_rows(handle: Tensor, length: Tensor, rows: int, tokens: int, columns: int) -> Tensor:
-    with _cache_of(handle) as cache:
-        return cache.reserve_rows(rows, tokens)
+    with _rows_of(handle) as state:
+        return state.reserve(rows, tokens)
 
 
 def _table_shape(handle: Tensor, length: Tensor, rows: int, tokens: int, columns: int) -> Tensor:
@@ -43,18 +43,18 @@ def _advance_rows(handle: Tensor, table: Tensor | None, used: Tensor, tokens: in
 
 
 def _advance(handle: Tensor, table: Tensor | None, tokens: int) -> None:
-    with _cache_of(handle) as cache:
-        cache.advance_rows(tokens, table)
+    with _rows_of(handle) as state:
+        state.advance(tokens, table)
 
 
 @contextlib.contextmanager
-def _cache_of(handle: Tensor) -> Iterator[Any]:
-    cache = _CACHES[int(handle)]
+def _rows_of(handle: Tensor) -> Iterator[Any]:
+    state = _ROWS[int(handle)]
     try:
-        yield cache
+        yield state
     except Exception:
         # The graph may already have advanced the length that it keeps on the device.
-        cache.select(cache.rows)
+        state.select(state.requests)
         raise
 
 

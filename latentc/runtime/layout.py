@@ -19,6 +19,7 @@ class Layout:
     device: torch.device
     model_layers: int
     attention_layers: tuple[int, ...]
+    last_layer: int  # of the model's own, the last that stores anything
     indexer_layers: tuple[int, ...]
     shares: Mapping[int, int]
     latent_fields: tuple[tuple[int, ...], ...]
@@ -30,14 +31,18 @@ class Layout:
     def of(
         cls, config: Any, dtype: torch.dtype, device: torch.device, draft_layers: int, shares: Mapping[int, int]
     ) -> "Layout":
-        if not getattr(config, "kv_lora_rank", None):
-            raise ValueError(f"PagedCache is for models with latent attention; {config.model_type} has no kv_lora_rank")
         types = set(getattr(config, "layer_types", None) or ())
         if types - _SUPPORTED_LAYERS:
             raise ValueError(f"PagedCache cannot hold layers of type {', '.join(sorted(types - _SUPPORTED_LAYERS))}")
+        if not getattr(config, "kv_lora_rank", None):
+            raise ValueError(f"PagedCache is for models with latent attention; {config.model_type} has no kv_lora_rank")
         layers = range(config.num_hidden_layers + draft_layers)
+        # Layers that take an earlier one's keys inside the model never store any.
+        modes = enumerate(getattr(config, "kv_sharing_modes", None) or ())
+        reusing = {layer for layer, mode in modes if mode in ("reuse", "reuse_but_indexer")}
+        storing = tuple(layer for layer in layers if layer not in shares and layer not in reusing)
         for layer, target in shares.items():
-            if layer not in layers[config.num_hidden_layers :] or target not in layers or target in shares:
+            if layer not in layers[config.num_hidden_layers :] or target not in storing:
                 raise ValueError(f"shares maps {layer} to {target}; it must map draft layers to layers with a cache")
 
         sparse = getattr(config, "index_topk", None) is not None
@@ -52,7 +57,8 @@ class Layout:
             dtype=dtype,
             device=device,
             model_layers=config.num_hidden_layers,
-            attention_layers=tuple(layer for layer in layers if layer not in shares),
+            attention_layers=storing,
+            last_layer=max(layer for layer in (*storing, *indexed) if layer < config.num_hidden_layers),
             indexer_layers=tuple(layer for layer in indexed if shares.get(layer) not in indexed),
             shares=dict(shares),
             latent_fields=latent,

@@ -1,24 +1,21 @@
 """A paged cache for unmodified transformers models."""
 
-import itertools
 import math
 import warnings
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 from torch import Tensor
 
-from ..ir import Materialise, formats
-from ..ir.torch_internals import mark_static_address
-from . import host_calls
-from .allocator import BlockAllocator, PoolFullError
+from ..ir import formats
 from .batch import Batch
 from .builders import AttentionBuilder, IndexerBuilder
 from .groups import CacheGroup
 from .layout import LATENT_SPARSE_CACHE_SINCE, Layout
+from .pool import Pool
+from .rows import Rows
 from .step import ATTENTION, INDEXER, GroupedCache, Step
 
 
@@ -79,42 +76,24 @@ class PagedCache(GroupedCache):
         max_length = max_length or min(max_tokens, config.max_position_embeddings)
         super().__init__(layout, self.adapt_groups(groups), max_length)
 
-        self.block_size = math.lcm(*(group.builder.page_span for group in self.groups.values()))
-        self.allocator = BlockAllocator(-(-max_tokens // self.block_size), self.block_size, max_length)
-        for group in self.groups.values():
-            group.allocate(self.allocator.blocks + 1, self.block_size, placed)
-        self.rows: list[Hashable] = []
-        self._rows_made = 0
-        self._columns = self.allocator.table_width
-        # The rows' length, for compiled code, and the most padding that any of them has kept out of its indexer.
-        self._length, self._padding = (torch.zeros((), dtype=torch.int64, device=placed) for _ in range(2))
-        self._lookback = 0
-        # A block table for each number of rows, and the one in use if the rows have room for one more token.
-        self._tables: dict[int, Tensor] = {}
-        self._ready: Tensor | None = None
+        self._pool = Pool(self.groups, max_tokens, max_length, placed)
+        self.allocator = self._pool.allocator
+        self.block_size = self.allocator.block_size
+        self._capacity = self.allocator.table_width * self.block_size
+        self._rows = Rows(self._pool, bool(layout.counted_masks))
         self._running: Step | None = None
         self._counted = False
-        self._register()
 
     def adapt_groups(self, groups: dict[str, CacheGroup]) -> dict[str, CacheGroup]:
         """Where a subclass replaces a group or its builder, before any memory is allocated."""
         return groups
-
-    def _register(self) -> None:
-        self._handle = host_calls.handle_for(self)
-        for tensor in (self._length, self._padding, *self._tables.values(), *self.buffers()):
-            mark_static_address(tensor)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        self._register()
 
     def __repr__(self) -> str:
         used = self.allocator.blocks * self.block_size - self.free_tokens
         return f"PagedCache({len(self.lengths)} requests, {used} tokens in use, {self.free_tokens} free)"
 
     def buffers(self) -> list[Tensor]:
-        return [buffer for group in self.groups.values() for buffer in group.buffers()]
+        return self._pool.buffers()
 
     # Requests
 
@@ -130,20 +109,18 @@ class PagedCache(GroupedCache):
         self.allocator.add(request)
 
     def remove(self, request: Hashable) -> None:
-        self._release_rows([request])
+        self._rows.release([request])
         self.allocator.remove(request)
 
     def fork(self, parent: Hashable, child: Hashable, length: int | None = None) -> None:
         """Adds `child` with the first `length` tokens of `parent`, whose pages they share until one writes there."""
         self.allocator.fork(parent, child, length)
-        if parent in self.rows:
-            self._note_sharing()
-            self._look_ahead()
+        self._rows.note_fork(parent)
 
     def rollback(self, request: Hashable, tokens: int) -> None:
         """Forgets the last `tokens` of a request, and frees the pages after those that remain."""
         self.allocator.truncate(request, self.allocator.length(request) - tokens)
-        self._release_rows([request])
+        self._rows.release([request])
 
     def prepare(self, counts: Mapping[Hashable, int], lookahead: int = 0, shape: tuple[int, int] | None = None) -> Step:
         """Lengthens each request by its count of tokens, and returns the step that must now compute them.
@@ -161,121 +138,36 @@ class PagedCache(GroupedCache):
             raise ValueError("a step needs at least one request and one token")
         if len(counts) > shape[0] or max(counts.values(), default=0) > shape[1]:
             raise ValueError(f"counts of {list(counts.values())} do not fit the shape {shape}")
-        self._extend(counts, lookahead=lookahead)
-        self._release_rows(counts)
-        return self._upload(self.allocator.describe(counts, shape[0]), out)
+        self._pool.extend(counts, lookahead=lookahead)
+        self._rows.release(counts)
+        return self._pool.upload(self.allocator.describe(counts, shape[0]), out)
 
     def step_of(self, description: Tensor, width: int, lookahead: int = 0) -> Step:
         """The device's half of `prepare`, which can be compiled and captured."""
         batch = Batch.padded(description[:, 0], description[:, 1], description[:, 2:], self.block_size, width)
         return Step(self, batch, lookahead)
 
-    def _extend(self, counts: Mapping[Hashable, int], **room: Any) -> None:
-        if copies := self.allocator.extend(counts, **room):
-            sources, targets = self._upload(np.array(copies)).T
-            for group in self.groups.values():
-                group.copy_blocks(sources, targets)
-
-    def _upload(self, array: np.ndarray, out: Tensor | None = None) -> Tensor:
-        source = torch.from_numpy(array)
-        if self.layout.device.type == "cuda":
-            # A copy from pageable memory may wait for the device. torch reuses pinned memory only once it was read.
-            source = source.pin_memory()
-        return source.to(self.layout.device, non_blocking=True) if out is None else out.copy_(source, non_blocking=True)
-
     # Rows: the requests that a plain `forward` or `generate` advances together
+
+    @property
+    def rows(self) -> list[Hashable]:
+        return list(self._rows.requests)
 
     def select(self, requests: Iterable[Hashable]) -> None:
         """Makes `requests`, which must be equally long, the rows. With none, the next `forward` starts new ones."""
-        requests = list(requests)
-        lengths = {self.allocator.length(request) for request in requests}
-        if len(lengths) > 1 or len(set(requests)) < len(requests):
-            raise ValueError("rows must be different requests of one length; use prepare() for uneven lengths")
-        for row in self.rows:
-            self.allocator.truncate(row, self.allocator.length(row))
-        self.rows = requests
-        self._length.fill_(max(lengths, default=0))
-        self._look_ahead()
-
-    def _release_rows(self, changed: Collection[Hashable]) -> None:
-        """Rows that are changed one by one no longer advance together. They stay in the cache as requests."""
-        if any(row in changed for row in self.rows):
-            self.rows = [row for row in self.rows if row not in changed]
-            self.select([])
-
-    def _new_rows(self, count: int) -> list[Hashable]:
-        self._rows_made += count
-        return [("row", number) for number in range(self._rows_made - count, self._rows_made)]
-
-    def _make_room(self, tokens: int) -> np.ndarray:
-        """Makes the rows' next `tokens` writable, and returns their block table."""
-        counts = dict.fromkeys(self.rows, tokens)
-        self._extend(counts, lookback=self._lookback, lengthen=False)
-        return np.ascontiguousarray(self.allocator.describe(counts, len(counts))[:, 2:])
-
-    def _look_ahead(self, table: Tensor | None = None) -> None:
-        """Prepares the next decode step now, so that it can start without the host. It reports any lack of room."""
-        self._ready, rows = None, len(self.rows)
-        if not 0 < self.get_seq_length() < self.max_length:
-            return
-        try:
-            blocks = self._make_room(1)
-        except PoolFullError:
-            return
-        if rows not in self._tables:
-            with torch.inference_mode(False):
-                self._tables[rows] = torch.zeros(blocks.shape, dtype=torch.int32, device=self.layout.device)
-            mark_static_address(self._tables[rows])
-        self._upload(blocks, self._tables[rows] if table is None else table)
-        self._ready = self._tables[rows]
-
-    def reserve_rows(self, rows: int, tokens: int) -> Tensor:
-        """The host's work before a plain `forward` that was not prepared ahead. Returns the block table."""
-        if rows != len(self.rows):
-            if self.get_seq_length():
-                raise ValueError(f"the batch has {rows} rows, but the cache holds {len(self.rows)}; reset() it first")
-            self._keep_rows([])
-            self.rows = self._new_rows(rows)
-            for row in self.rows:
-                self.allocator.add(row)
-        return self._upload(self._make_room(tokens))
-
-    def advance_rows(self, tokens: int, table: Tensor | None) -> None:
-        """The host's work once every layer has stored a `forward`'s tokens. One that fails earlier never counts."""
-        self._extend(dict.fromkeys(self.rows, tokens))
-        self._look_ahead(table)
-
-    def _note_sharing(self) -> None:
-        # Indexer keys are stored without padding, so the next ones can land in a shared page that looks finished.
-        if self.layout.counted_masks:
-            self._lookback = max(self._lookback, int(self._padding))
-
-    def _keep_rows(self, picks: list[int]) -> None:
-        if any(not 0 <= pick < len(self.rows) for pick in picks):
-            raise ValueError(f"the indices {picks} are not all among the cache's {len(self.rows)} rows")
-        old, new = self.rows, self._new_rows(len(picks))
-        if len(set(picks)) < len(picks):
-            self._note_sharing()
-        for pick, request in zip(picks, new, strict=True):
-            self.allocator.fork(old[pick], request)
-        self.rows = []
-        for request in old:
-            self.allocator.remove(request)
-        self.select(new)
+        self._rows.select(requests)
 
     # transformers' interface
 
     @property
     def batch_size(self) -> int:
-        return len(self.rows) or -1
+        return len(self._rows.requests) or -1
 
     def get_seq_length(self, layer_idx: int = 0) -> Any:
-        if torch.compiler.is_compiling():
-            return self._length.clone()
-        return self.allocator.length(self.rows[0]) if self.rows else 0
+        return self._rows.length.clone() if torch.compiler.is_compiling() else self._rows.tokens
 
     def get_mask_sizes(self, query_length: int, layer_idx: int = 0) -> tuple[int, int]:
-        return self._columns * self.block_size, 0
+        return self._capacity, 0
 
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
@@ -304,21 +196,16 @@ class PagedCache(GroupedCache):
             batch = Batch.padded(after - before, after, step.batch.block_table, self.block_size, query_length)
             builder = step.builders[INDEXER]
             step.reads[INDEXER], step.slots[INDEXER] = builder.build(batch), builder.slots(batch)
-            self._padding.copy_((step.batch.seq_lens - after).max())
+            self._rows.padding.copy_((step.batch.seq_lens - after).max())
             self._counted = True
         keys = step.update_compressed_states(states, layer_idx, attention_mask, query_length, group_size)
         self._finish(layer_idx)
         return keys
 
     def _start(self, rows: int, tokens: int) -> None:
-        table = self._ready
-        if table is None or tokens != 1 or table.shape[0] != rows:
-            table = host_calls.reserve_rows(self._handle, self._length, rows, tokens, self._columns)
-        else:
-            # With no other reader of the table, Inductor is free to run `advance_rows` last.
-            table = Materialise.overload(table)
+        table = self._rows.start(rows, tokens)
         counts = table.new_full((rows,), tokens)
-        batch = Batch.padded(counts, counts + self._length, table, self.block_size, tokens)
+        batch = Batch.padded(counts, counts + self._rows.length, table, self.block_size, tokens)
         self._running, self._counted = Step(self, batch, aligned=False), False
 
     def _step(self, layer: int) -> Step:
@@ -327,10 +214,9 @@ class PagedCache(GroupedCache):
         return self._running
 
     def _finish(self, layer: int) -> None:
-        if layer == self.layout.model_layers - 1:
+        if layer == self.layout.last_layer:
             batch = self._step(layer).batch
-            host_calls.advance_rows(self._handle, self._ready, batch.block_table, batch.positions.shape[1])
-            self._length.add_(batch.positions.shape[1])
+            self._rows.finish(batch.block_table, batch.positions.shape[1])
             self._running, self._counted = None, False
 
     def crop(self, tokens_to_remove: int) -> None:
@@ -338,26 +224,23 @@ class PagedCache(GroupedCache):
         if tokens_to_remove > 0:
             raise ValueError("crop takes a negative number: how many tokens to remove")
         if tokens_to_remove:
-            length = self.get_seq_length() + int(tokens_to_remove)
-            for request in self.rows:
-                self.allocator.truncate(request, length)
-            self.select(self.rows)
+            self._rows.cut_to(self._rows.tokens + int(tokens_to_remove))
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        self._keep_rows(beam_idx.tolist())
+        self._rows.keep(beam_idx.tolist())
 
     def batch_select_indices(self, indices: Tensor) -> None:
-        self._keep_rows(torch.arange(len(self.rows))[torch.as_tensor(indices).cpu()].tolist())
+        self._rows.keep(torch.arange(len(self.rows))[torch.as_tensor(indices).cpu()].tolist())
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self._keep_rows(list(itertools.chain.from_iterable([row] * repeats for row in range(len(self.rows)))))
+        self._rows.keep([row for row in range(len(self.rows)) for _ in range(repeats)])
 
     def reset(self) -> None:
         """Removes every request. Buffers keep their addresses, so compiled and captured graphs stay valid."""
         self.select([])
         for request in self.lengths:
             self.allocator.remove(request)
-        self._lookback = 0
+        self._rows.lookback = 0
 
 
 def _expect_at_least(least: int, **numbers: int | None) -> None:

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from .capture import record
+
 if TYPE_CHECKING:
     from .paged_cache import PagedCache
 
@@ -134,8 +136,5 @@ class Replay:
         with torch.cuda.device(self._device):
             for _ in range(_WARM_UPS):
                 captured.run()
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, pool=self._pool):
-                captured.outputs = captured.run()
-        captured.graph = graph
+        captured.graph, captured.outputs = record(captured.run, self._device, self._pool)
         return captured

@@ -48,6 +48,17 @@ def test_generate_equals_the_stock_cache(family):
     assert torch.equal(generate(model, paged(model), *prompt), generate(model, None, *prompt))
 
 
+@pytest.mark.parametrize("second_indexer", ["shared", "full"])
+def test_a_last_layer_that_reuses_keys_gets_no_pool(second_indexer):
+    model, prompt = (
+        families.build("mistral_large4", indexer_types=["full", second_indexer]),
+        families.prompt(left_pad=5),
+    )
+    cache = paged(model)
+    assert torch.equal(generate(model, cache, *prompt), generate(model, None, *prompt))
+    assert [len(group.pools) for group in cache.groups.values()] == [1, 1 + (second_indexer == "full")]
+
+
 @pytest.mark.parametrize("family", BOTH)
 def test_beams_reorder_and_share_their_prefix(family):
     model, prompt = model_of(family), families.prompt(left_pad=6)
