@@ -7,7 +7,7 @@ OLDEST := $(VENV)/oldest-transformers
 PYTEST := OMP_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/python -m pytest -q -p xdist.plugin \
 	-n logical --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-oldest lint
+.PHONY: demo test test-oldest test-install lint
 
 demo: $(READY)
 	$(BIN)/latentc demo
@@ -18,6 +18,9 @@ test: $(READY)
 # The model tests once more, with the oldest supported transformers laid over the pinned one.
 test-oldest: $(OLDEST)/.ready
 	PYTHONPATH=$(abspath $(OLDEST)) $(PYTEST) -m models
+
+test-install: $(READY)
+	tests/install.sh $(abspath $(BIN))/python
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 """Graphs as text, with shapes, the argument names of IR ops and the model's source lines."""
 
+import re
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -10,6 +11,8 @@ from .op import named_arguments, op_class
 from .source import Source, source_of
 
 _DTYPES = {"float": "f", "bfloat": "bf", "int": "i", "uint": "u"}
+# Dynamo names a weight `l_self_modules_layers_modules_0_modules_mlp_parameters_weight_`.
+_CONTAINERS = re.compile(r"_(?:modules|parameters|buffers)(?=_)")
 
 
 class Line(NamedTuple):
@@ -29,7 +32,7 @@ def lines_of(graph: fx.Graph) -> list[Line]:
         if source is not None and source != previous:
             lines.append(Line(f"# {PurePath(source.file).name}:{source.line}  {source.code}".rstrip(), source, None))
             previous = source
-        lines.append(Line(format_node(node), source, node))
+        lines.append(Line(_CONTAINERS.sub("", format_node(node)), source, node))
     return lines
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import tempfile
+import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -32,8 +33,8 @@ def failing_as(what: str) -> Iterator[None]:
     except ModelError:
         raise
     except Exception as error:
-        words = " ".join(str(error).strip().split("\n\n")[0].split())
-        raise ModelError(f"{what}: {type(error).__name__}: {words[:300]}") from error
+        words = textwrap.shorten(str(error).strip().split("\n\n")[0], 300)
+        raise ModelError(f"{what}: {type(error).__name__}: {words}") from error
 
 
 def load_config(model: str) -> tuple[Any, list[str]]:
@@ -113,7 +114,13 @@ def build(config: Any, dtype: torch.dtype) -> Any:
     # On the meta device `grouped_mm` takes bf16 only. Either form of the experts becomes the same op.
     experts = {} if dtype == torch.bfloat16 else {"experts_implementation": "batched_mm"}
     with failing_as(f"transformers cannot build a {config.model_type} from this config"), torch.device("meta"):
-        return _model_class(config)._from_config(config, dtype=dtype, **experts).eval()
+        try:
+            return _model_class(config)._from_config(config, dtype=dtype, **experts).eval()
+        except KeyError as error:
+            for name, value in config.to_dict().items():
+                if (value,) == error.args:
+                    raise ModelError(f"the config's {name} is {value!r}, unknown to transformers") from None
+            raise
 
 
 @torch.no_grad()

@@ -123,6 +123,7 @@ def test_a_checkpoint_with_its_own_type_code_and_quantisation(tmp_path):
         ({"model_type": "vit"}, "no model that generates text"),
         (V3 | {"kv_lora_rank": "wide"}, "not a valid deepseek_v3 config.*kv_lora_rank"),
         (V3 | {"kv_lora_rank": -1}, "cannot build a deepseek_v3.*negative"),
+        (V3 | {"hidden_act": "SILU"}, "hidden_act is 'SILU', unknown"),
         (V3 | {"dtype": "int8"}, "int8"),
     ],
 )
