@@ -17,7 +17,7 @@ SIZES = dict(
     vocab_size=1024, hidden_size=512, intermediate_size=1024, num_hidden_layers=2, first_k_dense_replace=2,
     num_attention_heads=32, num_key_value_heads=32, q_lora_rank=256, max_position_embeddings=8192,
 )  # fmt: skip
-CHUNK, STEPS = 250, 10
+CHUNK, STEPS = 250, 5
 
 
 def step_milliseconds(step: Callable[[], torch.Tensor]) -> float:
@@ -32,7 +32,7 @@ def step_milliseconds(step: Callable[[], torch.Tensor]) -> float:
 @torch.no_grad()
 def run_demo() -> None:
     on_gpu = torch.cuda.is_available()
-    device, dtype, batch, cached = ("cuda", torch.bfloat16, 16, 8000) if on_gpu else ("cpu", torch.float32, 1, 2000)
+    device, dtype, batch, cached = ("cuda", torch.bfloat16, 16, 8000) if on_gpu else ("cpu", torch.float32, 1, 1000)
     tolerance = 3e-2 if on_gpu else 1e-4
     torch.manual_seed(0)
     config = transformers.DeepseekV3Config(**SIZES)
@@ -40,7 +40,7 @@ def run_demo() -> None:
     ids = torch.randint(config.vocab_size, (batch, cached + 1), device=device)
 
     def decoder(forward: Callable[..., Any]) -> Callable[[], torch.Tensor]:
-        cache = cache_argument(model, transformers.StaticCache(config=config, max_cache_len=cached + 4 * STEPS))
+        cache = cache_argument(model, transformers.StaticCache(config=config, max_cache_len=cached + 8 * STEPS))
         for chunk in ids[:, :cached].split(CHUNK, 1):
             model(chunk, logits_to_keep=1, **cache)
         token = ids[:, cached:].contiguous()

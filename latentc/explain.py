@@ -20,6 +20,7 @@ class Explanation(Report):
             [rewrite for graph in graphs for rewrite in graph.rewrites],
             [declined for graph in graphs for declined in graph.declined],
             [note for graph in graphs for note in graph.notes],
+            "".join(graph.failure for graph in graphs),
         )
         self.graphs = graphs
 

@@ -156,3 +156,14 @@ def test_the_readmes_call_replays_cuda_graphs(family):
     assert attentions(reports) == [2]
     assert not counters["inductor"]["cudagraph_skips"]
     assert [event.name for event in profile.events()].count("cudaGraphLaunch") == 7
+
+
+@pytest.mark.gpu
+def test_two_threads_capture_and_replay_on_one_card():
+    models = [build(DENSE, device="cuda", num_hidden_layers=2, first_k_dense_replace=2) for _ in range(2)]
+    models[1].model.layers[0].self_attn.kv_b_proj.weight.neg_()
+    want = [generate(model, max_new_tokens=8) for model in models]
+    generate(models[0], max_new_tokens=8, **compiled_steps())
+    with ThreadPoolExecutor(2) as pool:
+        got = pool.map(lambda model: [generate(model, max_new_tokens=8, **compiled_steps()) for _ in range(4)], models)
+        torch.testing.assert_close(list(got), [[right] * 4 for right in want])
