@@ -59,7 +59,7 @@ def main() -> None:
     with ThreadPoolExecutor(len(TILES)) as compilers:
         fitting = dict(zip(TILES, compilers.map(check, TILES), strict=True))
     for number, shape in enumerate(SHAPES):
-        copies = [drawn(*shape) for _ in range(max(4, 2**27 // (shape[1] * sum(shape[2]))))]
+        copies = [drawn(*shape) for _ in range(max(3, 2**27 // (shape[1] * sum(shape[2]))))]
         times = [
             f"{microseconds(functools.partial(run, tile), copies):.1f}" if fitting[tile][number] else "-"
             for tile in TILES

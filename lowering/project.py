@@ -20,15 +20,16 @@ class Tile(NamedTuple):
 
 
 # For Hopper. `benchmarks/projections.py` times the alternatives.
-NARROW = Tile(16, 4, 128, 4, 4)
+NARROW = Tile(16, 4, 64, 4, 6)
 WIDE = Tile(64, 1, 128, 4, 5)
 SMALLEST = Tile(32, 1, 64, 2, 3)
 
 
 def lower_project(op: Project, launcher: Launcher) -> list[Tensor]:
     outs = op.empty_outputs()
-    # Every multiprocessor needs tiles of its own, or the card does not read at its full rate.
-    few = sum(len(weight) for weight in op.weights) < 2 * WIDE.columns * launcher.target.multiprocessors
+    # A card reads at its full rate once about 6 in 10 multiprocessors have a tile. Narrow tiles reread the rows.
+    wide_tiles = sum(len(weight) for weight in op.weights) / WIDE.columns
+    few = wide_tiles < 0.6 * launcher.target.multiprocessors and len(op.rows) <= 16
     try:
         run_tiles(op, NARROW if few else WIDE, outs, launcher)
     except TooLarge:

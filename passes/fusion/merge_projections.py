@@ -1,4 +1,4 @@
-"""Runs the projections that share a decode step's few rows in one launch. No weight is copied or joined."""
+"""Runs the projections of a decode step's few rows as `project`, in one launch where they share the rows."""
 
 import math
 from collections import defaultdict
@@ -7,14 +7,19 @@ from torch import fx
 
 from ...ir.project import HALF_FLOATS, MOST_WEIGHTS, Project
 from ..builder import Builder
-from ..graph import Writes, arguments, is_tensor, op_name, shape, value
+from ..graph import Writes, arguments, is_size, is_tensor, op_name, shape, value
 from ..manager import Context
 
 # With more rows the products take longer than reading the weights, and cuBLAS is better at them.
 MOST_TOKENS = 32
+# The outputs from which a projection alone beats cuBLAS, with up to 16 rows and with more.
+_ENOUGH_OUTPUTS = 2048, 5120
 
 
 def merge_projections(graph: fx.Graph, context: Context) -> None:
+    if any(map(is_size, graph.find_nodes(op="placeholder"))):
+        # Such a graph is seldom captured, and without capture an op of ours costs the host more than cuBLAS does.
+        return
     writes = Writes(graph)
     sharing: dict[fx.Node, list[fx.Node]] = defaultdict(list)
     for node in graph.nodes:
@@ -24,7 +29,8 @@ def merge_projections(graph: fx.Graph, context: Context) -> None:
             if weight < first and not any(writes.between(operand, first, node) for operand in (rows, weight)):
                 sharing[rows].append(node)
     for linears in sharing.values():
-        if len(linears) > 1:
+        *leading, outputs = shape(linears[0])
+        if len(linears) > 1 or outputs >= _ENOUGH_OUTPUTS[int(math.prod(leading)) > 16]:
             _merge(linears[:MOST_WEIGHTS])
 
 

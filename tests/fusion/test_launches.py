@@ -100,6 +100,12 @@ def test_which_projections_merge(function, count, merged):
     assert [len(call["weights"]) for call in rewritten.calls(Project)] == merged
 
 
+@pytest.mark.parametrize(("count", "outputs", "taken"), [(2, 2048, 1), (2, 2000, 0), (20, 2048, 0), (20, 5120, 1)])
+def test_a_projection_alone_needs_many_outputs(count, outputs, taken):
+    given = (torch.randn(size, 8).bfloat16() for size in (count, outputs))
+    assert len(check_rewrite(beside_a_write(F.linear), *given, tolerance=0).calls(Project)) == taken
+
+
 def test_changed_weights_are_followed():
     x, a, b = (torch.randn(5, 8).bfloat16() for _ in range(3))
     rewritten = Rewritten(beside_a_write(three))
