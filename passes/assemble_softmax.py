@@ -61,7 +61,12 @@ def _leads_only_to(node: fx.Node, end: fx.Node) -> bool:
 def _logits(tracer: Tracer, node: fx.Node) -> tuple[fx.Node, int] | None:
     """What `node` is the softmax of, and along which dimension."""
     first: Any = node.args[0]
-    if not is_tensor(first) or not tracer.computed_by(tracer.whole(first)[0]) or shape(first) != shape(node):
+    if (
+        not is_tensor(first)
+        or not shape(node)
+        or not tracer.computed_by(tracer.whole(first)[0])
+        or shape(first) != shape(node)
+    ):
         return None
     if op_name(node) == "exp" and op_name(first) == "log_softmax":
         logits, dim = arguments(first)["self"], arguments(first)["dim"]

@@ -16,7 +16,7 @@ from .analysis.access import Axis, Index, size_of
 from .analysis.latent import ExpandedCache, Latent, Term, find_latent, terms_of
 from .analysis.lineage import behind, is_product, resembles_mla
 from .analysis.materialise import Materialiser
-from .analysis.projection import Projection, emit_sum
+from .analysis.projection import Projection, emit_applied, emit_bias
 from .analysis.repetition import without_repeats
 from .analysis.roles import Roles, is_compression, latent_roles
 from .analysis.scores import emit_mask
@@ -135,8 +135,7 @@ def _over_latent(
     latent = find_latent(tracer, attention)
     roles = latent_roles(tracer, attention, latent, selection)
     content, keys, values = latent.content, latent.keys, latent.values
-    scale = content.factor * (keys.factor if keys else 1)
-    if not scale or not math.isfinite(scale) or latent.rows.dtype not in FLOATS:
+    if not content.factor or not math.isfinite(content.factor) or latent.rows.dtype not in FLOATS:
         raise Decline("its scale is 0, or its cache does not hold floats")
     # A bias on the keys adds the same number to all of a query's scores, which a plain softmax does not notice.
     if keys and keys.bias and (attention.sink or attention.scores.softcap):
@@ -146,27 +145,34 @@ def _over_latent(
     if selection is not None and selection.indices.varies_along(roles.heads):
         raise _BetterDense
 
-    def weight(projection: Projection, outputs: Any) -> fx.Node:
-        groups = roles.heads, outputs, [latent.width]
-        return build.spanning(build.cast(emit_sum(build, projection.weight, *groups), dtype), *groups)
-
-    operands = _rope(build, attention, latent, roles, scale) | {"scale": scale, "q": _query(build, content, roles)}
+    operands = _rope(build, attention, latent, roles) | {"scale": content.factor}
     operands["latent_cache"] = build.tensor(latent.rows, roles.batch, attention.key, [latent.width])
-    if keys and values:
-        operands |= {"key_weight": weight(keys, [content.width]), "value_weight": weight(values, attention.feature)}
-    elif keys:
-        operands["q"] = build.einsum("bqhd,hdc->bqhc", [operands["q"], weight(keys, [content.width])])
-    results = _attend(build, attention, selection, roles, operands)
-    out = build.item(results, 0)
-    if values is None:
-        return roles, out
-    if keys is None:
-        out = build.einsum("bqhc,hdc->bqhd", [out, weight(values, attention.feature)])
-    out = build.gained(out, values.factor, ())
-    if values.bias:
-        bias = emit_sum(build, values.bias, *roles.rows, attention.feature)
+    q = _query(build, content, roles)
+    # The op chooses where to apply plain matrices. Anything else is absorbed here.
+    if keys and values and len(keys.weight) == len(values.weight) == 1:
+        operands["key_weight"], operands["value_weight"] = (_matrix(build, side, roles) for side in (keys, values))
+        operands["q"] = build.cast(_gained(build, q, keys, roles), dtype)
+        results = _attend(build, attention, selection, roles, operands)
+        out = _gained(build, build.item(results, 0), values, roles)
+    else:
+        operands["q"] = build.cast(emit_applied(build, keys, q, roles.rows, backwards=True), dtype) if keys else q
+        results = _attend(build, attention, selection, roles, operands)
+        out = emit_applied(build, values, build.item(results, 0), roles.rows) if values else build.item(results, 0)
+    if values and values.bias:
+        bias = emit_bias(build, values, *roles.rows, attention.feature)
         out = build.add(out, build.mul(bias, _total_weight(build, attention, roles, build.item(results, 1))))
     return roles, out
+
+
+def _matrix(build: Materialiser, projection: Projection, roles: Roles) -> fx.Node:
+    matrix = build.tensor(projection.weight[0].matrices[0], roles.heads, projection.outputs, [projection.width])
+    return build.cast(matrix, value(build.anchor).dtype)
+
+
+def _gained(build: Materialiser, rows: fx.Node, projection: Projection, roles: Roles) -> fx.Node:
+    """Scales on a projection's outputs move to the queries or the result, so that no weight is copied."""
+    (monomial,) = projection.weight
+    return build.gained(rows, monomial.factor, monomial.gains, *roles.rows, projection.outputs)
 
 
 def _query(build: Materialiser, term: Term, roles: Roles, factor: float = 1.0) -> fx.Node:
@@ -176,9 +182,7 @@ def _query(build: Materialiser, term: Term, roles: Roles, factor: float = 1.0) -
     )
 
 
-def _rope(
-    build: Materialiser, attention: SoftmaxAttention, latent: Latent, roles: Roles, scale: float
-) -> dict[str, Any]:
+def _rope(build: Materialiser, attention: SoftmaxAttention, latent: Latent, roles: Roles) -> dict[str, Any]:
     if (rope := latent.rope) is None:
         return {"q_rope": None, "rope_cache": None}
     unshared = [*roles.heads, *roles.queries]
@@ -188,7 +192,7 @@ def _rope(
     if key.dtype not in FLOATS:
         raise Decline("its rope keys are not floats")
     return {
-        "q_rope": _query(build, rope, roles, rope.factor / scale),
+        "q_rope": _query(build, rope, roles, rope.factor / latent.content.factor),
         "rope_cache": build.tensor(key, roles.batch, attention.key, [rope.width]),
     }
 

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from ..ir.reader import Reader
+from ..ir.verifier import nodes_of
 from .analysis.views import VIEWS
 from .graph import Writes, is_pure, op_name, shape, storages, value
 from .manager import Context
@@ -41,7 +43,9 @@ def share_metadata(graph: fx.Graph, context: Context) -> None:
 
 def share_operands(graph: fx.Graph, context: Context) -> None:
     """The same before matching, for a model that computes its latent or its addresses once for each use."""
-    share_metadata(graph, context)
+    # Ops that are called directly may have equal addresses, which `separate_addresses` has yet to keep apart.
+    if not nodes_of(graph, Reader):
+        share_metadata(graph, context)
 
 
 def _hashable(argument: Any) -> Any:

@@ -83,7 +83,7 @@ def find_latent(tracer: Tracer, attention: SoftmaxAttention) -> Latent:
 def _why_not_projected(values: Access) -> Decline:
     name = op_name(values.node)
     if name in CONCATENATIONS | GATHERS or name.endswith("_") or values.node.op == "placeholder":
-        return ExpandedCache("its cache holds expanded keys and values, not the latent")
+        return ExpandedCache("it gets expanded keys and values, from its cache or across a graph break, not the latent")
     if name in VIEWS - {"getitem"} or name in CONTRACTIONS:
         return Decline(
             f"its values pass through a {name} that rounds them, reorders them or reads memory that changes later"

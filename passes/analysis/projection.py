@@ -1,7 +1,7 @@
 """Reads a tensor as an affine map of one input: a matrix product, with any bias, scales and low-rank adapters."""
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from ..graph import value
-from .access import Access, Axis, Gain, Index
+from .access import ONE, Access, Axis, Gain, Index
 from .arithmetic import as_gained, as_sum, scaled
 from .contraction import Contraction, as_contraction
 from .materialise import Group, Materialiser
@@ -17,6 +17,7 @@ from .tracer import Tracer
 
 # How many sums and scales deep a projection is sought. DoRA needs four.
 _MOST_DEPTH = 6
+_RANK_ONE = Axis("rank", ONE)
 
 
 class Monomial(NamedTuple):
@@ -50,13 +51,13 @@ class _Term(NamedTuple):
 
 @dataclass
 class Projection:
-    """`factor * (sum over width of sum(weight) * rows) + sum(bias)`."""
+    """`(sum over width of sum(weight) * rows) + sum(bias)`, whose features lie along `outputs`."""
 
     rows: Access
     width: Axis
+    outputs: Sequence[Axis]
     weight: list[Monomial]
     bias: list[Monomial]
-    factor: float = 1.0
 
     @property
     def weight_axes(self) -> set[Axis]:
@@ -70,7 +71,7 @@ def same_rows(tracer: Tracer, access: Access, axis: Axis, rows: Access, width: A
 def as_projection(
     tracer: Tracer,
     access: Access,
-    outputs: Collection[Axis],
+    outputs: Sequence[Axis],
     key: Sequence[Axis],
     of: tuple[Access, Axis] | None = None,
 ) -> Projection | None:
@@ -82,10 +83,8 @@ def as_projection(
         return None
     for rows, width in [of] if of else [(source, width) for _, source, width in linear]:
         weight = [found for term in linear if (found := _weight_on(tracer, *term, rows, width, key))]
-        if len(weight) == len(linear) == 1:
-            return Projection(rows, width, [weight[0]._replace(factor=1.0)], bias, weight[0].factor)
         if linear and len(weight) == len(linear):
-            return Projection(rows, width, weight, bias)
+            return Projection(rows, width, outputs, weight, bias)
     return None
 
 
@@ -97,7 +96,7 @@ def _terms(tracer: Tracer, access: Access, outputs: set[Axis], key: Sequence[Axi
 
     def of(part: Access | Contraction, multiplier: float, *gains: Gain) -> list[_Term]:
         found = (
-            _product(tracer, part, outputs)
+            _product(tracer, part, part.ordered_by(outputs))
             if isinstance(part, Contraction)
             else _terms(tracer, part, outputs, key, depth - 1)
         )
@@ -113,12 +112,12 @@ def _terms(tracer: Tracer, access: Access, outputs: set[Axis], key: Sequence[Axi
     return terms if all(parts) and any(term.source for term in terms) else as_it_is
 
 
-def _product(tracer: Tracer, product: Contraction, outputs: set[Axis]) -> list[_Term]:
-    sides = product.ordered_by(outputs)
-    if sides is None or len(product.summed) != 1:
+def _product(tracer: Tracer, product: Contraction, sides: tuple[Access, Access] | None) -> list[_Term]:
+    """`sides` are the weight and the source."""
+    if sides is None or len(product.summed) > 1:
         return []
     factor, source = scaled(tracer, sides[1])
-    return [_Term(Monomial(factor, matrices=(sides[0],)), source, product.summed[0])]
+    return [_Term(Monomial(factor, matrices=(sides[0],)), source, next(iter(product.summed), _RANK_ONE))]
 
 
 def _weight_on(
@@ -127,31 +126,47 @@ def _weight_on(
     """The weight that takes `rows` to a term, whose `source` is those rows or, in an adapter, a projection of them."""
     if same_rows(tracer, source, axis, rows, width):
         return weight.renamed(axis, width)
-    product = as_contraction(tracer, source)
-    for first, inner, inner_axis in _product(tracer, product, {axis}) if product else ():
-        if inner and inner_axis and same_rows(tracer, inner, inner_axis, rows, width) and first.axes.isdisjoint(key):
-            matrices = (*weight.matrices, *first.renamed(inner_axis, width).matrices)
-            return weight.times(first.factor)._replace(matrices=matrices, inner=(axis,))
+    if (product := as_contraction(tracer, source)) is None:
+        return None
+    for sides in ((product.left, product.right), (product.right, product.left)):
+        for first, inner, inner_axis in _product(tracer, product, sides):
+            if (
+                inner
+                and inner_axis
+                and same_rows(tracer, inner, inner_axis, rows, width)
+                and first.axes.isdisjoint(key)
+            ):
+                matrices = (*weight.matrices, *first.renamed(inner_axis, width).matrices)
+                return weight.times(first.factor)._replace(matrices=matrices, inner=(axis,))
     return None
 
 
-def emit_sum(build: Materialiser, monomials: Sequence[Monomial], *groups: Group) -> fx.Node:
-    """The sum, broadcast along the groups that it does not depend on. One plain matrix stays a view."""
-    return functools.reduce(build.add, (_emit(build, monomial, groups) for monomial in monomials))
+def emit_bias(build: Materialiser, projection: Projection, *groups: Group) -> fx.Node:
+    terms = (
+        build.gained(build.tensor(first.access, *groups, broadcast=True), factor, rest, *groups)
+        for factor, (first, *rest), _, _ in projection.bias
+    )
+    return functools.reduce(build.add, terms)
 
 
-def _emit(build: Materialiser, monomial: Monomial, groups: Sequence[Group]) -> fx.Node:
-    if monomial.inner:
-        *leading, outputs, inputs = groups
-        up, down = (
-            build.tensor(matrix, *leading, *last, broadcast=True)
-            for matrix, last in zip(
-                monomial.matrices, [(outputs, monomial.inner), (monomial.inner, inputs)], strict=True
-            )
-        )
-        dtype = torch.promote_types(value(up).dtype, value(down).dtype)
-        total = build.matmul(build.cast(up, dtype), build.cast(down, dtype))
-    else:
-        (first,) = monomial.matrices or (monomial.gains[0].access,)
-        total = build.tensor(first, *groups, broadcast=True)
-    return build.gained(total, monomial.factor, monomial.gains[0 if monomial.matrices else 1 :], *groups)
+def emit_applied(
+    build: Materialiser, projection: Projection, rows: fx.Node, roles: Sequence[Group], backwards: bool = False
+) -> fx.Node:
+    """The weight applied to `rows` `[batch, queries, heads, width]` or, `backwards`, its transpose.
+
+    Terms are applied one by one, because adding a small adapter to a 16-bit weight would round much of it away.
+    """
+    terms = []
+    for factor, gains, matrices, inner in projection.weight:
+        sides = [projection.outputs, *([inner] if inner else []), [projection.width]]
+        chain = [
+            build.spanning(build.tensor(m, roles[-1], *sides[i : i + 2], broadcast=True), *sides[i : i + 2])
+            for i, m in enumerate(matrices)
+        ]
+        term = build.gained(rows, factor, gains, *roles, projection.outputs) if backwards else rows
+        for matrix in chain if backwards else reversed(chain):
+            dtype = torch.promote_types(value(rows).dtype, value(matrix).dtype)
+            operands = [build.cast(term, dtype), build.cast(matrix, dtype)]
+            term = build.einsum("bqho,hoi->bqhi" if backwards else "bqhi,hoi->bqho", operands)
+        terms.append(term if backwards else build.gained(term, factor, gains, *roles, projection.outputs))
+    return functools.reduce(build.add, terms)

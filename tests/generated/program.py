@@ -50,7 +50,7 @@ class Program:
     read: str = one_of("whole", "live")
     form: str = one_of("joined", "joined", "split", "absorbed", "absorbed joined", "keys absorbed", "one einsum")
     projection: str = one_of(
-        "linear", "matmul", "einsum", "tensordot", "separate", "bias", "addmm", "lora", "dora", "scaled rows", "blocks",
+        "linear", "matmul", "einsum", "tensordot", "separate", "bias", "addmm", "lora", "rank one", "dora", "scaled rows", "blocks",
         "scaled latent",
     )  # fmt: skip
     sharing: str = one_of("expand", "repeat", "repeat_interleave", "rotated halves", "rotated pairs")
@@ -126,6 +126,7 @@ def inputs(p, seed=0):
     visible = (normal(*own.shape) > -0.5) & (torch.arange(p.capacity) <= positions[:, None]) | own
     indices = torch.randint(p.start + p.queries, (p.batch, p.queries, TOP_K), generator=generator)
     indices[..., 1] = positions
+    rank = 1 if p.projection == "rank one" else RANK
     return {
         "q": normal(p.batch, p.queries, p.heads, p.nope + p.rope),
         "new": normal(p.batch, p.queries, p.latent + p.rope),
@@ -133,7 +134,7 @@ def inputs(p, seed=0):
         "table": torch.randperm(3 * p.batch + 2, generator=generator)[2:].view(p.batch, 3).clone(),
         "positions": positions,
         "weight": normal(outputs, p.latent) / p.latent**0.5,
-        "bias": normal(outputs), "down": normal(RANK, p.latent) / 4, "up": normal(outputs, RANK),
+        "bias": normal(outputs), "down": normal(rank, p.latent) / 4, "up": normal(outputs, rank),
         "bytes": torch.randint(-127, 128, (outputs, p.latent), generator=generator, dtype=torch.int8),
         "block scales": normal(outputs // 2, p.latent // 4) / 300,
         "temperature": normal().abs() + 2, "per head": normal(p.heads), "angles": normal(p.capacity, p.rope),
@@ -312,7 +313,7 @@ class Layer:
             out = F.linear(
                 latent * 1.5 if kind == "scaled latent" else latent, weight, t["bias"] if kind == "bias" else None
             )
-        if kind in ("lora", "dora") or "adapter " in f"{p.miss} ":
+        if kind in ("lora", "rank one", "dora") or "adapter " in f"{p.miss} ":
             low = F.linear(latent.flip(1) if p.miss == "adapter of other rows" else latent, t["down"])
             adapted = F.linear(low.tanh() if p.miss == "nonlinear adapter" else low, t["up"]) * 0.5
             if p.miss == "adapter on the values alone":

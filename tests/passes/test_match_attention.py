@@ -165,6 +165,51 @@ def projected_by(project):
     return attend
 
 
+def with_an_adapter(latent, weight):
+    return F.linear(latent, weight) + F.linear(F.linear(latent, weight[:4]), weight[:, :4]) * 0.5
+
+
+AFFINE = {
+    "bias": lambda latent, weight: F.linear(latent, weight, weight[:, 0] * 9),
+    "a scale for each output": lambda latent, weight: F.linear(latent, weight) * weight[:, 0] * 9,
+    "adapter": with_an_adapter,
+    "adapter, scaled": lambda latent, weight: with_an_adapter(latent, weight) / weight.norm(dim=1) - weight[:, 1],
+}
+
+
+@pytest.mark.parametrize("project", AFFINE.values(), ids=AFFINE)
+@pytest.mark.parametrize("sizes", [(B, Q, S), (1, 1, 1)])
+def test_an_affine_up_projection_is_honoured_without_a_copy_of_its_weight(project, sizes):
+    args = operands(*sizes)
+    assert assert_matches(projected_by(project), *args).largest_temporary() < args[-1].nbytes / 2
+
+
+def test_an_adapter_below_the_weights_precision_still_counts():
+    # Each element of the adapter is 1 / 1024 of the weight's, but the weight cancels on this latent and it does not.
+    latent = torch.ones(B, S, LATENT).bfloat16()
+    weight = torch.tensor([1.0, -1.0]).repeat(H * (NOPE + VALUE), LATENT // 2).bfloat16()
+
+    def project(latent, weight):
+        return F.linear(latent, weight) + F.linear(F.linear(latent, weight[:1].abs()), weight[:, :1] / 1024)
+
+    q, _, rope, _ = (tensor.bfloat16() for tensor in operands())
+    rewritten = assert_matches(projected_by(project), q, latent, rope, weight, tolerance=1e-3)
+    assert rewritten(q, latent, rope, weight).mean() == pytest.approx(LATENT / 1024, rel=0.01)
+
+
+def test_a_query_that_sees_no_key_gets_no_bias():
+    def attend(q, latent, rope, weight):
+        visible = torch.arange(S) < torch.arange(Q)[:, None]
+        return F.scaled_dot_product_attention(q, *split_heads(AFFINE["bias"](latent, weight), rope), visible)
+
+    assert_matches(attend, *operands())
+
+
+def key_bias_under_a_cap(q, latent, rope, weight):
+    key, value = split_heads(AFFINE["bias"](latent, weight), rope)
+    return (q @ key.mT).tanh().softmax(-1) @ value
+
+
 def values_from_another_latent(q, latent, rope, weight):
     return F.scaled_dot_product_attention(q, expand(latent, rope, weight)[0], expand(latent.flip(1), rope, weight)[1])
 
@@ -201,6 +246,17 @@ def weights_returned(q, latent, rope, weight):
 
 NEAR_MISSES = {
     "nonlinear": (projected_by(lambda latent, weight: F.linear(latent, weight).relu()), "relu"),
+    "key bias under a cap": (key_bias_under_a_cap, "have a bias"),
+    "bias by key": (projected_by(lambda x, w: F.linear(x, w) + torch.arange(S)[:, None]), "same for every key"),
+    "nonlinear adapter": (
+        projected_by(lambda x, w: F.linear(x, w) + F.linear(x[..., :4].relu(), w[:, :4])),
+        "projection",
+    ),
+    "zeroed weights": (spelt_out(softmax=lambda scores: scores.softmax(-1).masked_fill(~causal(), 0)), "zeroed"),
+    "scale after the mask": (
+        spelt_out(lambda scores: scores.masked_fill(~causal(), -1e9) * torch.arange(H)[:, None, None]),
+        "scaled by a tensor",
+    ),
     "rounded": (projected_by(lambda latent, weight: F.linear(latent, weight).bfloat16().float()), "rounds"),
     "squared scores": (spelt_out(lambda scores: scores * scores), "not a product"),
     "softmax over queries": (spelt_out(softmax=lambda scores: scores.softmax(-2)), "does not run over the keys"),
