@@ -5,15 +5,13 @@ from torch import fx
 
 from .analysis.tracer import Tracer
 from .builder import Builder
-from .graph import Writes, aliases, is_size, op_name, shape, value
+from .graph import ALLOCATIONS, Writes, aliases, is_size, op_name, shape, value
 from .manager import Context
-
-_ALLOCATIONS = ("empty", "new_empty", "empty_like", "zeros", "new_zeros", "zeros_like")
 
 
 def assemble_cat(graph: fx.Graph, context: Context) -> None:
     writes = Writes(graph)
-    for buffer in [node for node in graph.nodes if op_name(node) in _ALLOCATIONS]:
+    for buffer in [node for node in graph.nodes if op_name(node) in ALLOCATIONS]:
         copies = writes.to(buffer)
         if copies and all(op_name(copy) == "copy_" for copy in copies):
             _assemble(buffer, copies, writes)

@@ -10,7 +10,7 @@ from ..ir import RankSelection, SparseAttention, op_class
 from ..ir.op import named_arguments
 from ..ir.sizes import Prover
 from ..ir.verifier import nodes_of
-from .analysis.views import CONCATENATIONS, COPIES, PADS, RESHAPES
+from .analysis.views import BROADCASTS, CONCATENATIONS, COPIES, PADS, RESHAPES
 from .builder import Builder
 from .graph import (
     arguments,
@@ -89,6 +89,8 @@ def _after(prover: Prover, node: fx.Node, shuffled: list[fx.Node], runs: _Runs) 
         return runs._replace(spread=True) if spreads else runs
     if runs.spread:
         return None
+    if name in BROADCASTS:
+        return runs if shuffled == [node.args[0]] and shape(node)[-1] == shape(shuffled[0])[-1] else None
     if name == "searchsorted":
         return runs if shuffled == [arguments(node)["self"]] else None
     if name in PADS:

@@ -14,6 +14,7 @@ from ..ir import torch_internals as internals
 from ..ir.sizes import expression
 
 aten = torch.ops.aten
+ALLOCATIONS = ("empty", "empty_like", "new_empty", "zeros", "zeros_like", "new_zeros")
 
 
 class Decline(Exception):

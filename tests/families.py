@@ -1,6 +1,7 @@
 """Tiny stock transformers models with random weights, scaled so that attention and sparsity move the logits."""
 
 import copy
+from collections import Counter
 from typing import NamedTuple
 
 import pytest
@@ -41,7 +42,12 @@ class Family(NamedTuple):
     layers: int = 2
     indexers: int = 0
     vision: dict | None = None  # for a model that has no class for text alone
-    dense_layers: int = 0  # in a model whose other layers are sparse
+    dense_layers: int | None = None  # by default all without an indexer, and none with one
+
+    @property
+    def ops(self):
+        dense = self.layers * (not self.indexers) if self.dense_layers is None else self.dense_layers
+        return Counter(mla_attention=dense, sparse_attention=self.layers - dense, indexer_topk=self.indexers)
 
 
 # By `model_type`.
@@ -96,6 +102,37 @@ FAMILIES = {
     "sarvam_mla": Family(SECOND_ROUTED | dict(q_lora_rank=None)),
     "youtu": Family({}),
 }  # fmt: skip
+# Not MLA, but with an indexer or with keys that are also the values.
+ONE_INDEXED = dict(num_hidden_layers=1, layer_types=["indexed_attention"], num_key_value_heads=2, head_dim=32)
+RELATIVES = {
+    "deepseek_v4": Family(
+        EXPERTS | INDEXER | dict(
+            num_hidden_layers=3, num_key_value_heads=1, head_dim=64, sliding_window=6, o_groups=2, o_lora_rank=24,
+            layer_types=["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"],
+            compress_rates=dict(compressed_sparse_attention=2, heavily_compressed_attention=8),
+            mlp_layer_types=["moe"] * 3, hc_mult=2, hc_sinkhorn_iters=2,
+        ),
+        layers=3, indexers=1, dense_layers=3,
+    ),
+    "qwen4": Family(
+        ONE_INDEXED | dict(hc_count=2, hc_lowrank=8, indexer_head_dim=32, indexer_budget=8, indexer_compress_ratio=2),
+        layers=1, indexers=1,
+    ),
+    "kolibri1_1": Family(
+        ONE_INDEXED | dict(
+            index_topk=8, index_pool_size=16, index_compression=2, index_num_heads=2, index_num_local_tokens=2,
+            index_num_sink_tokens=1, mlp_only_intermediate_size=32,
+        ),
+        layers=1, dense_layers=0,
+    ),
+    "minimax_m3_vl": Family(
+        ONE_INDEXED | dict(
+            mlp_layer_types=["dense"], dense_intermediate_size=32, rotary_dim=16, index_n_heads=2, index_head_dim=32,
+            index_block_size=4, index_topk_blocks=3,
+        ),
+        layers=1, dense_layers=0,
+    ),
+}  # fmt: skip
 # One of each kind of layer. Tests of anything but matching need no more.
 CORE = ["deepseek_v2", "deepseek_v3", "deepseek_v32", "glm4_moe_lite", "glm_moe_dsa", "hy_v4", "minicpm3", "mistral4"]
 
@@ -104,7 +141,8 @@ def build(family, attention="sdpa", dtype=torch.float32, device="cpu", experts=N
     """A family that has no SDPA, because of its sinks, gets eager attention."""
     if family not in transformers.CONFIG_MAPPING:
         pytest.skip(f"transformers {transformers.__version__} has no {family}")
-    settings, vision = SIZES | FAMILIES[family].settings | changes, FAMILIES[family].vision
+    described = (FAMILIES | RELATIVES)[family]
+    settings, vision = SIZES | described.settings | changes, described.vision
     config_class = transformers.CONFIG_MAPPING[family]
     if vision is not None:
         settings = dict(text_config=settings, vision_config=vision, tie_word_embeddings=False)

@@ -10,6 +10,7 @@ from ...ir.checks import INTEGERS
 from ..graph import Decline, arguments, is_tensor, number, op_name, shape, value
 from .access import Access, Index, size_of
 from .tracer import Tracer
+from .views import advanced_indices
 
 
 @dataclass
@@ -52,15 +53,13 @@ def _scatter(tracer: Tracer, node: fx.Node) -> RowWrite:
 
 def _index_put(tracer: Tracer, node: fx.Node) -> RowWrite:
     given = arguments(node)
-    indexed = {dim: index for dim, index in enumerate(given["indices"]) if index is not None}
+    indexed, at = advanced_indices(node)
     if given["accumulate"] or any(value(index).dtype not in INTEGERS for index in indexed.values()):
         raise Decline("it accumulates, or selects rows by a mask")
     common = torch.broadcast_shapes(*(value(index).shape for index in indexed.values()))
     picked = [Index.over(tracer.axes(f"picked.{dim}", size)) for dim, size in enumerate(map(number, common))]
     target, _ = tracer.whole(given["self"])
     free = [index for dim, index in enumerate(target.index) if dim not in indexed]
-    # Indexed dimensions that are adjacent stay in place; others move to the front.
-    at = min(indexed) if max(indexed) - min(indexed) + 1 == len(indexed) else 0
     result = [*free[:at], *picked, *free[at:]]
     padding = [Index()] * max(0, value(given["values"]).ndim - len(result))
     addresses: dict[int, Access | Index] = {dim: tracer.operand(picked, index) for dim, index in indexed.items()}

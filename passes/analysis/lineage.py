@@ -23,8 +23,12 @@ def resembles_mla(site: Site, writes: Writes) -> bool:
     products = [] if site.result is site.softmax else nearest_products(score_side)
     score_side = [operand for product in products for operand in product.all_input_nodes] or score_side
     score_side = list(filter(is_tensor, score_side))
-    if any(_joins_a_shared_part(node) for node in behind(score_side, writes)):
-        return True
+    # Where the values come from, up to and including the inputs of their projection.
+    value_sources = _memory(behind(value_side, writes)) | projected_from(value_side, writes=writes)
+    for node in behind(score_side, writes):
+        own = _parts_beside_a_shared_one(node)
+        if not value_sources.isdisjoint(_memory(behind(own)) | projected_from(own)):
+            return True
     has_two_parts = len(products) > 1 or any(op_name(_origin(node)) in CONCATENATIONS for node in score_side)
     if has_two_parts and not all(map(is_product, set(map(_origin, value_side)) & set(map(_origin, score_side)))):
         return True
@@ -73,16 +77,21 @@ def projected_from(nodes: Iterable[fx.Node], steps: int = 1, writes: Writes | No
     """The memory that the last `steps` matrix products on the way to `nodes` read."""
     inputs = [source for product in nearest_products(nodes, writes) for source in product.all_input_nodes]
     further = projected_from(inputs, steps - 1, writes) if steps > 1 else set()
-    return {memory for source in inputs for memory in storages(source)} | further
+    return _memory(inputs) | further
 
 
-def _joins_a_shared_part(node: fx.Node) -> bool:
-    """Whether `node` joins, along its width, a part that is repeated over some dimension to one that is not."""
+def _memory(nodes: Iterable[fx.Node]) -> set[object]:
+    return {memory for node in nodes for memory in storages(node)}
+
+
+def _parts_beside_a_shared_one(node: fx.Node) -> list[fx.Node]:
+    """If `node` joins, along its width, a part that is repeated over some dimension to others: those."""
 
     def is_repeated(part: fx.Node) -> bool:
         steps = zip(shape(part), map(number, value(part).stride()), strict=True)
         return op_name(part) in ("repeat", "repeat_interleave") or any(step == 0 and size != 1 for size, step in steps)
 
     if op_name(node) not in CONCATENATIONS or value(node).ndim < 3 or (arguments(node)["dim"] + 1) % value(node).ndim:
-        return False
-    return len(set(map(is_repeated, node.all_input_nodes))) == 2
+        return []
+    own = [part for part in node.all_input_nodes if not is_repeated(part)]
+    return own if own != node.all_input_nodes else []

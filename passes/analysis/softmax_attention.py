@@ -1,17 +1,18 @@
 """Recognises softmax attention of any kind, written with SDPA or spelt out."""
 
+import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import sympy
 from torch import fx
 
-from ..graph import Decline, arguments, descendants, only_feeds, op_name, shape, value
+from ..graph import Decline, arguments, descendants, number, only_feeds, op_name, shape, value
 from .access import Access, Axis, Index, size_of
 from .contraction import CONTRACTIONS, Contraction, as_contraction
 from .scores import Condition, Product, Scores, conjuncts, parse_mask, parse_scores
 from .tracer import Tracer
-from .views import VIEWS
+from .views import PADS, VIEWS
 
 SDPA = "scaled_dot_product_attention"
 _SOFTMAXES = ("softmax", "_softmax", "_safe_softmax", "special_softmax")
@@ -152,3 +153,21 @@ def _without_shift(tracer: Tracer, logits: Access, along: tuple[Axis, ...]) -> A
         if along and not (isinstance(shift, Access) and tracer.look(shift).varies_along(along)):
             return kept
     return logits
+
+
+def without_padding(tracer: Tracer, attention: SoftmaxAttention) -> SoftmaxAttention:
+    """Models pad their values with zeros to the keys' width, which some of SDPA's kernels ask for."""
+    values = attention.value
+    if tracer.computed_by(values) not in PADS or len(attention.feature) != 1:
+        return attention
+    given, (feature,) = arguments(values.node), attention.feature
+    before, after, *others = map(number, given["pad"])
+    plain = given.get("mode", "constant") == "constant" and not given["value"] and not (before or any(others))
+    if not plain or values.index[-1] != Index.over([feature]) or feature.size != shape(values.node)[-1]:
+        return attention
+    if not (after.is_positive and (feature.size - after - 1).is_positive):
+        return attention
+    narrow = Axis(f"{feature.label}:unpadded", feature.size - after)
+    dims = [tuple(narrow if axis == feature else axis for axis in dim) for dim in attention.dims]
+    values = tracer.look(values.substitute({feature: Index.over([narrow])}))
+    return dataclasses.replace(attention, dims=dims, feature=(narrow,), value=values)

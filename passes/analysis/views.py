@@ -57,6 +57,13 @@ def inputs_of_cat(node: fx.Node) -> Iterator[tuple[fx.Node, sympy.Expr]]:
             start += shape(tensor)[given["dim"]]
 
 
+def advanced_indices(node: fx.Node) -> tuple[dict[int, fx.Node], int]:
+    """The index tensors of `index` or `index_put_` by dimension, and where their dimensions lie among the rows'."""
+    indexed = {dim: tensor for dim, tensor in enumerate(arguments(node)["indices"]) if tensor is not None}
+    # Indexed dimensions that are adjacent stay in place; others move to the front.
+    return indexed, min(indexed) if max(indexed) - min(indexed) + 1 == len(indexed) else 0
+
+
 def _lies_in(tracer: "Tracer", index: Index, size: sympy.Expr) -> bool:
     return tracer.prover.at_most(0, index.offset) and tracer.prover.at_most(index.largest, size - 1)
 

@@ -10,7 +10,7 @@ from ...ir.checks import INTEGERS
 from ..analysis.access import Access, Axis, Index
 from ..analysis.materialise import Group, Materialiser
 from ..analysis.tracer import Tracer
-from ..analysis.views import GATHERS
+from ..analysis.views import GATHERS, advanced_indices
 from ..graph import arguments, number, shape, value
 
 
@@ -37,10 +37,8 @@ def parse_gather(tracer: Tracer, access: Access) -> Gather | None:
     source = given["weight" if name == "embedding" else "self"]
     rank = value(source).ndim
     if name == "index":
-        indexed = {dim: tensor for dim, tensor in enumerate(given["indices"]) if tensor is not None}
+        indexed, at = advanced_indices(access.node)
         picked = max(value(tensor).ndim for tensor in indexed.values())
-        # Indexed dimensions that are adjacent stay in place; others move to the front.
-        at = min(indexed) if max(indexed) - min(indexed) + 1 == len(indexed) else 0
         if any(value(tensor).dtype not in INTEGERS for tensor in indexed.values()):
             return None
         free = iter((*index[:at], *index[at + picked :]))

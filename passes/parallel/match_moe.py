@@ -18,7 +18,8 @@ from ..analysis.tracer import Tracer
 from ..analysis.views import COPIES, RESHAPES
 from ..graph import Decline, Writes, is_pure, is_size, is_tensor, op_name, shape, storages, value
 from ..manager import Context, Declined
-from .experts import Axes, Mlp, NotExperts, RoutedExperts, is_grouped_product, parse_shared
+from .experts import NotExperts, RoutedExperts, is_grouped_product
+from .mlps import Axes, Mlp, parse_shared
 from .routing import Routing, routers_choice
 
 
@@ -116,10 +117,10 @@ def _replace(total: fx.Node, tail: _Tail, writes: Writes) -> None:
     if reduction_after(tail.end) is not None:
         raise Decline("their result is summed across ranks in a way that the op cannot take over")
     operands = _matrices(build, routed.mlp, routed.experts)
-    if operands["gate_weight"].meta["val"].dtype.itemsize > dtype.itemsize:
+    if value(operands["gate_weight"]).dtype.itemsize > dtype.itemsize:
         raise Decline(f"their result is rounded to {dtype}")
     if tail.shared is not None:
-        shared = _matrices(build, parse_shared(build.tracer, tail.shared, routed))
+        shared = _matrices(build, parse_shared(build.tracer, tail.shared, routed.mlp, routed.tokens))
         operands |= {f"shared_{name}": matrix for name, matrix in shared.items()}
     hidden = build.tensor(routed.mlp.source, routed.tokens, routed.mlp.size)
     operands["hidden"] = build.cast(hidden, value(operands["gate_weight"]).dtype)

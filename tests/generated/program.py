@@ -50,8 +50,8 @@ class Program:
     read: str = one_of("whole", "live")
     form: str = one_of("joined", "joined", "split", "absorbed", "absorbed joined", "keys absorbed", "one einsum")
     projection: str = one_of(
-        "linear", "matmul", "einsum", "tensordot", "separate", "bias", "addmm", "lora", "rank one", "dora", "scaled rows", "blocks",
-        "scaled latent",
+        "linear", "matmul", "einsum", "tensordot", "separate", "bias", "addmm", "lora", "rank one", "dora",
+        "scaled rows", "blocks", "scaled latent",
     )  # fmt: skip
     sharing: str = one_of("expand", "repeat", "repeat_interleave", "rotated halves", "rotated pairs")
     joining: str = one_of("cat", "rope first", "fill")

@@ -34,9 +34,7 @@ RUNS = [
 
 
 def assert_every_layer_lowered(family, compiled, cache):
-    _, layers, indexers, _, dense_layers = families.FAMILIES[family]
-    dense_layers = dense_layers if indexers else layers
-    want = {"mla_attention": dense_layers, "sparse_attention": layers - dense_layers, "indexer_topk": indexers}
+    want, indexers = dict(families.FAMILIES[family].ops), families.FAMILIES[family].indexers
     assert compiled.reports and not compiled.declined
     for report in compiled.reports:
         assert {op: report.ops[op] for op in want} == want

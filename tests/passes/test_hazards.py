@@ -15,7 +15,6 @@ from torch._dynamo.utils import counters
 import latentc
 from latentc.ir.attention import merge_partials
 from latentc.ir.shards import Sharding, merge_ranks
-from latentc.kernels import triton_internals
 from latentc.testing import Rewritten, check_rewrite
 from tests.cases import assert_attention, attention_case
 from tests.passes import strangers
@@ -53,16 +52,16 @@ def test_attention_and_indexer_each_keep_their_own_rope_pairing():
         assert torch.equal(picks, other_picks) == (one[1] == other[1])
 
 
-def test_depth_adds_no_kernels_and_no_graphs(monkeypatch):
-    # Only the reports matter, so no kernel need run.
-    monkeypatch.setattr(triton_internals, "interpret", lambda *args, **kwargs: None)
-
+def test_depth_adds_no_kernels_and_no_graphs():
     def compiled(depth):
         layers = [strangers.StoredMask() for _ in range(depth)]
-        rewritten = Rewritten(lambda x: [layer(x, 3) for layer in layers], options={"kernels": "interpret"})
+        rewritten = Rewritten(lambda x: [layer(x, 3) for layer in layers])
         rewritten(torch.randn(2, 1, strangers.SIZE))
         assert rewritten.ops == {"kv_update": depth, "mla_attention": depth}
-        return [{kernel for rewrite in report.rewrites for kernel in rewrite.kernels} for report in rewritten.reports]
+        return [
+            {kernel for rewrite in report.rewrites for kernel in rewrite.preview.kernels()}
+            for report in rewritten.reports
+        ]
 
     shallow = compiled(2)
     assert len(shallow) == 1 and shallow[0] and compiled(8) == shallow

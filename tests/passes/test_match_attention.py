@@ -194,7 +194,7 @@ def test_an_adapter_below_the_weights_precision_still_counts():
 
     q, _, rope, _ = (tensor.bfloat16() for tensor in operands())
     rewritten = assert_matches(projected_by(project), q, latent, rope, weight, tolerance=1e-3)
-    assert rewritten(q, latent, rope, weight).mean() == pytest.approx(LATENT / 1024, rel=0.01)
+    assert rewritten(q, latent, rope, weight).mean().item() == pytest.approx(LATENT / 1024, rel=0.01)
 
 
 def test_a_query_that_sees_no_key_gets_no_bias():

@@ -1,0 +1,147 @@
+"""Builds the op for a recognised attention. Its result is `[batch, queries, heads, feature]`."""
+
+import math
+from typing import Any
+
+import torch
+from torch import fx
+
+from ...ir import MlaAttention, SparseAttention
+from ...ir.checks import FLOATS
+from ..graph import Decline, Writes, value
+from .access import size_of
+from .latent import Latent, Term, find_latent, terms_of
+from .materialise import Materialiser
+from .projection import Projection, emit_applied, emit_bias
+from .repetition import without_repeats
+from .roles import Roles, is_compression, latent_roles
+from .scores import emit_mask
+from .selection import Selection
+from .softmax_attention import SoftmaxAttention
+
+
+class Ordinary(Decline):
+    """It was understood, and is not MLA."""
+
+
+class BetterDense(Decline):
+    """The sparse op would need expanded keys and values, which the dense one does without."""
+
+
+def emit_over_latent(
+    build: Materialiser, writes: Writes, attention: SoftmaxAttention, selection: Selection | None
+) -> tuple[Roles, fx.Node]:
+    tracer, dtype = build.tracer, value(build.anchor).dtype
+    latent = find_latent(tracer, attention)
+    roles = latent_roles(tracer, attention, latent, selection)
+    content, keys, values = latent.content, latent.keys, latent.values
+    if not content.factor or not math.isfinite(content.factor) or latent.rows.dtype not in FLOATS:
+        raise Decline("its scale is 0, or its cache does not hold floats")
+    # A bias on the keys adds the same number to all of a query's scores, which a plain softmax does not notice.
+    if keys and keys.bias and (attention.sink or attention.scores.softcap):
+        raise Decline("its keys have a bias, which matters under a soft cap or beside a sink")
+    if selection is None and not is_compression(tracer, writes, attention, latent, roles):
+        raise Ordinary
+    if selection is not None and selection.indices.varies_along(roles.heads):
+        raise BetterDense
+
+    operands = _rope(build, attention, latent, roles) | {"scale": content.factor}
+    operands["latent_cache"] = build.tensor(latent.rows, roles.batch, attention.key, [latent.width])
+    q = _query(build, content, roles)
+    # The op chooses where to apply plain matrices. Anything else is absorbed here.
+    if keys and values and len(keys.weight) == len(values.weight) == 1:
+        operands["key_weight"], operands["value_weight"] = (_matrix(build, side, roles) for side in (keys, values))
+        operands["q"] = build.cast(_gained(build, q, keys, roles), dtype)
+        results = _attend(build, attention, selection, roles, operands)
+        out = _gained(build, build.item(results, 0), values, roles)
+    else:
+        operands["q"] = build.cast(emit_applied(build, keys, q, roles.rows, backwards=True), dtype) if keys else q
+        results = _attend(build, attention, selection, roles, operands)
+        out = emit_applied(build, values, build.item(results, 0), roles.rows) if values else build.item(results, 0)
+    if values and values.bias:
+        bias = emit_bias(build, values, *roles.rows, attention.feature)
+        out = build.add(out, build.mul(bias, _total_weight(build, attention, roles, build.item(results, 1))))
+    return roles, out
+
+
+def _matrix(build: Materialiser, projection: Projection, roles: Roles) -> fx.Node:
+    matrix = build.tensor(projection.weight[0].matrices[0], roles.heads, projection.outputs, [projection.width])
+    return build.cast(matrix, value(build.anchor).dtype)
+
+
+def _gained(build: Materialiser, rows: fx.Node, projection: Projection, roles: Roles) -> fx.Node:
+    """Scales on a projection's outputs move to the queries or the result, so that no weight is copied."""
+    (monomial,) = projection.weight
+    return build.gained(rows, monomial.factor, monomial.gains, *roles.rows, projection.outputs)
+
+
+def _query(build: Materialiser, term: Term, roles: Roles, factor: float = 1.0) -> fx.Node:
+    groups = *roles.rows, [term.width]
+    return build.cast(
+        build.gained(build.tensor(term.query, *groups), factor, term.gains, *groups), value(build.anchor).dtype
+    )
+
+
+def _rope(build: Materialiser, attention: SoftmaxAttention, latent: Latent, roles: Roles) -> dict[str, Any]:
+    if (rope := latent.rope) is None:
+        return {"q_rope": None, "rope_cache": None}
+    unshared = [*roles.heads, *roles.queries]
+    key = without_repeats(build.tracer, rope.key, unshared)
+    if key.varies_along(unshared):
+        raise Decline("its heads do not share one rope key")
+    if key.dtype not in FLOATS:
+        raise Decline("its rope keys are not floats")
+    return {
+        "q_rope": _query(build, rope, roles, rope.factor / latent.content.factor),
+        "rope_cache": build.tensor(key, roles.batch, attention.key, [rope.width]),
+    }
+
+
+def _total_weight(build: Materialiser, attention: SoftmaxAttention, roles: Roles, lse: fx.Node) -> fx.Node:
+    """What a query's softmax weights add up to: 1, less beside a sink, and 0 if it sees no key."""
+    total = build.ne(lse, -torch.inf)
+    if attention.sink is not None:
+        total = build.where(total, build.sigmoid(build.sub(lse, build.tensor(attention.sink, roles.heads))), 0.0)
+    return build.unsqueeze(total, -1)
+
+
+def emit_over_heads(build: Materialiser, attention: SoftmaxAttention, selection: Selection) -> tuple[Roles, fx.Node]:
+    """Keys and values as the model has them. Reading only the selected rows still saves most of the work."""
+    term, *others = terms_of(build.tracer, attention)
+    if others or not {term.key.dtype, attention.value.dtype} <= set(FLOATS):
+        raise Decline("its scores are a sum of several products, or its cache does not hold floats")
+    stored = set(attention.rows) & (term.key.axes | attention.value.axes)
+    roles = Roles.of(attention.rows, stored & selection.indices.axes, stored - selection.indices.axes)
+    operands = {
+        "q": _query(build, term, roles),
+        "q_rope": None,
+        "latent_cache": build.tensor(term.key, roles.batch, attention.key, roles.heads, [term.width]),
+        "rope_cache": None,
+        "value_cache": build.tensor(attention.value, roles.batch, attention.key, roles.heads, attention.feature),
+        "scale": term.factor,
+    }
+    return roles, build.item(_attend(build, attention, selection, roles, operands), 0)
+
+
+def _attend(
+    build: Materialiser,
+    attention: SoftmaxAttention,
+    selection: Selection | None,
+    roles: Roles,
+    operands: dict[str, Any],
+) -> fx.Node:
+    mask_rows = roles.rows if selection is None else (roles.batch, roles.queries, [])
+    operands["softcap"] = attention.scores.softcap
+    operands["mask"] = emit_mask(build, attention.scores, mask_rows, attention.key)
+    if attention.last_key is not None:
+        device = value(build.anchor).device
+        end = build.positions(attention.last_key.plus(1), roles.batch, roles.queries, device=device)
+        operands["key_end"] = build.clamp_max(end, size_of(attention.key))
+    if attention.sink is not None:
+        operands["sinks"] = build.tensor(attention.sink, roles.heads)
+    if selection is None:
+        return build.op(MlaAttention, **operands)
+    indices = build.tensor(selection.indices, roles.batch, roles.queries, selection.place)
+    return build.op(
+        SparseAttention, indices=indices if selection.first == 0 else build.sub(indices, selection.first), **operands
+    )

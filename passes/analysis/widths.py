@@ -1,0 +1,36 @@
+"""Holds symbolic widths at their values. Kernels are built per width, never per length."""
+
+import sympy
+
+from ...ir.torch_internals import FloorDiv
+from ..graph import Writes, arguments, is_tensor, op_name, shape
+from .access import size_of
+from .lineage import behind, is_product, resembles_mla
+from .softmax_attention import Site, SoftmaxAttention
+from .tracer import Tracer
+from .views import CONCATENATIONS, inputs_of_cat
+
+
+def fix_widths(tracer: Tracer, site: Site, attention: SoftmaxAttention, writes: Writes) -> None:
+    """With `dynamic=True` even the widths of plain arguments are symbols."""
+    value_side = site.operands()[1]
+    lengths = size_of([*attention.key, *attention.rows]).free_symbols
+    widths = [axis.size for product in attention.scores.products for axis in product.contraction.summed]
+    for node in filter(is_tensor, behind(value_side)):
+        if is_product(node):
+            shapes = (shape(operand) for operand in node.all_input_nodes if is_tensor(operand))
+            widths += [s for sizes in shapes if lengths.isdisjoint(sympy.Add(*sizes).free_symbols) for s in sizes]
+        # A fixed width that is cut into a symbolic number of heads.
+        widths += [size for size in shape(node) if size.func is FloorDiv and size.args[0].is_Integer]
+    has_two_parts = len(attention.scores.products) > 1
+    for product in attention.scores.products:
+        for side in (product.contraction.left, product.contraction.right):
+            if op_name(side.node) in CONCATENATIONS:
+                dim = arguments(side.node)["dim"]
+                if not side.index[dim].axes.isdisjoint(product.contraction.summed):
+                    widths += [shape(part)[dim] for part, _ in inputs_of_cat(side.node)]
+                    has_two_parts = True
+    widths.append(size_of(attention.feature))
+    # Ordinary attention must not gain guards.
+    if any(width.free_symbols for width in widths) and (has_two_parts or resembles_mla(site, writes)):
+        tracer.fix(widths)

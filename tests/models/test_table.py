@@ -1,0 +1,45 @@
+"""The tables in docs/models.md list what the other tests run, and those cover all of transformers' MLA."""
+
+import re
+from pathlib import Path
+
+import pytest
+import transformers
+
+from latentc.testing import Rewritten
+from tests import families
+from tests.models.stepping import compare_steps
+from tests.runtime.helpers import EXPANDED
+
+
+def table(heading):
+    page = (Path(__file__).parents[2] / "docs" / "models.md").read_text(encoding="utf-8")
+    section = page.split(f"## {heading}\n")[1].split("\n## ")[0]
+    rows = [line.split("|")[1:-1] for line in section.splitlines() if line.startswith("| `")][1:]
+    return {name.strip("` "): (set(re.findall(r"`(\w+)`", ops)), third.strip()) for name, ops, third, *_ in rows}
+
+
+@pytest.mark.parametrize(
+    ("heading", "tested"), [("MLA in transformers", families.FAMILIES), ("Relatives", families.RELATIVES)]
+)
+def test_the_tables_give_each_familys_ops(heading, tested):
+    assert {name: ops for name, (ops, _) in table(heading).items()} == {
+        name: set(+family.ops) for name, family in tested.items()
+    }
+
+
+@pytest.mark.models
+def test_no_family_of_transformers_is_missing():
+    listed = {name for name, (_, oldest) in table("MLA in transformers").items() if oldest == "yes" or not EXPANDED}
+    assert listed == {name for name in families.FAMILIES if name in transformers.CONFIG_MAPPING}
+    sources = (Path(transformers.__file__).parent / "models").glob("*/modeling_*.py")
+    assert {path.parent.name for path in sources if b"kv_lora_rank" in path.read_bytes()} <= listed
+
+
+@pytest.mark.parametrize("family", families.RELATIVES)
+def test_relatives(family):
+    model, want = families.build(family), families.RELATIVES[family].ops
+    compiled = Rewritten(model)
+    compare_steps(model, compiled, "static", [38, 39], left_pad=3)
+    assert [{op: report.ops[op] for op in want} for report in compiled.reports] == [dict(want)] * 2
+    assert not compiled.declined
