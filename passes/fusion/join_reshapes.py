@@ -4,7 +4,7 @@ import torch
 from torch import fx
 
 from ..analysis.views import RESHAPES
-from ..graph import aten, is_tensor, op_name, shape, storages, value
+from ..graph import aten, is_tensor, number, op_name, shape, storages, value
 from ..manager import Context
 
 
@@ -17,10 +17,14 @@ def join_reshapes(graph: fx.Graph, context: Context) -> None:
             source = source.all_input_nodes[0]
         if source is node:
             continue
-        if shape(source) == shape(node) and graph.output_node() not in node.users:
+        if _layout(source) == _layout(node) and graph.output_node() not in node.users:
             node.replace_all_uses_with(source)
         else:
             node.update_arg(0, source)
+
+
+def _layout(node: fx.Node) -> tuple[object, ...]:
+    return shape(node), tuple(map(number, value(node).stride()))
 
 
 def _views_its_input(node: fx.Node) -> bool:

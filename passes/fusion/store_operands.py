@@ -19,7 +19,7 @@ def store_operands(graph: fx.Graph, context: Context) -> None:
         for operand in filter(is_tensor, op.all_input_nodes):
             takers[_maker(operand)].add(op)
     for node, ops in takers.items():
-        if len(ops) > 1 and op_name(node) not in ("", "getitem") and is_pure(node) and not writes.to(node):
+        if len(ops) > 1 and is_tensor(node) and op_name(node) and is_pure(node) and not writes.to(node):
             build = Builder(node.next)
             if (kept := stored(build, node)) is not node:
                 build.replace(node, kept)

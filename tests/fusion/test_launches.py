@@ -127,6 +127,16 @@ def test_only_counters_that_nothing_reads_afterwards_wait():
     assert [(len(call["counters"]), call["step"]) for call in rewritten.calls(AdvanceCounters)] == [(2, 3)]
 
 
+def test_one_of_several_results_may_feed_many_ops():
+    def step(first, second, rows, keys):
+        slots = keys.topk(2).indices
+        for cache in (first, second):
+            latentc.ops.kv_update(cache, None, rows, None, slots)
+
+    rewritten = check_rewrite(step, *torch.zeros(2, 1, 5, 4), torch.randn(2, 4), torch.randn(5))
+    assert rewritten.ops == {"kv_update": 2} and not rewritten.declined
+
+
 def test_reshapes_that_copy_or_are_written_keep_their_meaning():
     def step(x):
         copy = x.T.reshape(6, 4).reshape(24)
