@@ -9,13 +9,17 @@ import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher as symbolic_kernels
 from torch._functorch import predispatch
+from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._library.fake_class_registry import FakeScriptObject
+from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental import proxy_tensor
 from torch.utils._pytree import tree_leaves
 from torch.utils._sympy.functions import FloorDiv, Max, Min, Mod, PythonMod
 
-__all__ = ["FloorDiv", "Max", "Min", "Mod", "PythonMod", "symbolic_kernels", "tree_leaves"]
+__all__ = ["FloorDiv", "Max", "Min", "Mod", "PythonMod", "is_fake", "symbolic_kernels", "tree_leaves"]
 
+CHECKPOINT = tag_activation_checkpoint
+ENTER_AUTOCAST, EXIT_AUTOCAST = torch.amp._enter_autocast, torch.amp._exit_autocast
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
 # The calls with which Dynamo enters and leaves a `vmap`.
 VMAP_STATE = (

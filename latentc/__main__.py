@@ -43,6 +43,8 @@ def _explain(given: argparse.Namespace) -> None:
 
     if given.queries > given.context:
         sys.exit(f"latentc: {given.queries} queries do not fit a context of {given.context}; raise --context")
+    if sys.stderr.isatty():
+        print("Tracing one step, which takes a second or two a layer...", file=sys.stderr)
     # The libraries' advice is about running the model, which this does not do.
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     try:

@@ -1,5 +1,6 @@
 """From Dynamo's graph to pre-dispatch ATen, where SDPA, `linear` and in-place writes are still whole, and back."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,9 +15,35 @@ from .ir import torch_internals as internals
 from .ir.source import note_module
 
 
-class _WithoutGradients(PropagateUnbackedSymInts):
+class _ForInference(PropagateUnbackedSymInts):
+    """Runs Dynamo's graph under the tracer, without gradients."""
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        with contextlib.ExitStack() as self._regions:
+            return super().run(*args, **kwargs)
+
+    def run_node(self, node: fx.Node) -> Any:
+        result, example = super().run_node(node), node.meta.get("example_value")
+        # The passes build on the traced types, so a wrong one would be a wrong answer.
+        if isinstance(result, torch.Tensor) and isinstance(example, torch.Tensor) and result.dtype != example.dtype:
+            raise NotImplementedError(f"{node.name} is {example.dtype} for Dynamo, but {result.dtype} traced again")
+        return result
+
     def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return None if target is internals.SET_GRAD_ENABLED else super().call_function(target, args, kwargs)
+        if target is internals.SET_GRAD_ENABLED:
+            return None
+        if target is internals.CHECKPOINT:
+            return type(self)(args[0]).run(*args[1:])
+        # The tracer would record these two without running them, and so trace the region in the wrong types.
+        if target is internals.ENTER_AUTOCAST:
+            region = self._regions.enter_context(contextlib.ExitStack())
+            region.enter_context(torch.autocast(*args))
+            return region
+        if target is internals.EXIT_AUTOCAST:
+            return args[0].close()
+        if getattr(target, "__name__", "").startswith("set_autocast"):
+            raise NotImplementedError(f"the trace would lose {target.__name__}; use torch.autocast")
+        return super().call_function(target, args, kwargs)
 
 
 @dataclass(frozen=True)
@@ -26,7 +53,7 @@ class _Untraced:
     node: fx.Node
 
 
-class _AroundWrappedTensors(_WithoutGradients):
+class _AroundWrappedTensors(_ForInference):
     """Copies the calls on DTensors and those of `vmap` as they are. Traced, they would bake in fake tensors."""
 
     def run_node(self, node: fx.Node) -> Any:
@@ -90,6 +117,8 @@ def _tidy(traced: fx.GraphModule, originals: Sequence[fx.Node]) -> None:
         note_module(node)
     for node in graph.find_nodes(op="get_attr"):
         constant = getattr(traced, node.target)
+        if internals.is_fake(constant):
+            raise NotImplementedError("a transform such as torch.func.jvp hides some of its tensors from the trace")
         if type(constant) is torch.Tensor and constant.numel() == 1 and not constant.is_meta:
             node.meta["literal"] = constant.item()
 

@@ -2,6 +2,7 @@
 
 import re
 import traceback
+from collections.abc import Iterator
 
 import torch
 from torch import fx
@@ -32,7 +33,7 @@ def rewrite(module: fx.GraphModule, options: Options) -> Report:
     with dumping(options.dump_dir, report) as dump:
         # What a pass from outside looks for or makes is not known, so it sees every graph, and its work is kept.
         extended = not set(options.passes) <= set(PIPELINE)
-        anchor = next((node for node in module.graph.nodes if _is_call(node) and (extended or _is_anchor(node))), None)
+        anchor = next((node for node in _calls(module) if extended or _ANCHORS.search(str(node.target))), None)
         if anchor is None or not any(isinstance(value, torch.Tensor) for value in example_inputs(module)):
             return report
         traced = _run_passes(module, anchor, options, report, dump)
@@ -51,12 +52,10 @@ def rewrite(module: fx.GraphModule, options: Options) -> Report:
     return report
 
 
-def _is_call(node: fx.Node) -> bool:
-    return node.op.startswith("call")
-
-
-def _is_anchor(node: fx.Node) -> bool:
-    return _ANCHORS.search(str(node.target)) is not None
+def _calls(module: fx.GraphModule) -> Iterator[fx.Node]:
+    """Those of its subgraphs too, such as a checkpoint's."""
+    graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
+    return (node for graph in graphs for node in graph.nodes if node.op.startswith("call"))
 
 
 def _is_counted(node: fx.Node) -> bool:
@@ -77,7 +76,9 @@ def _run_passes(
     except Exception as error:
         # So far only a copy has been touched, so Inductor can still take the original.
         summary = f"{type(error).__name__}: {error}".splitlines()[0]
-        report.declined.append(Declined.at(anchor, "graph", f"tracing or rewriting it failed ({summary})"))
+        # A graph for training would not have been rewritten anyway, and may well hold nothing of ours.
+        if options.strict or not needs_gradients(module):
+            report.declined.append(Declined.at(anchor, "graph", f"tracing or rewriting it failed ({summary})"))
         report.failure = "".join(traceback.format_exception(error))
         return None
     return traced

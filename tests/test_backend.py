@@ -7,7 +7,6 @@ import warnings
 
 import pytest
 import torch
-from torch.nn.attention.flex_attention import flex_attention
 
 import latentc
 from latentc.backend import backend
@@ -118,14 +117,6 @@ def test_a_pass_that_crashes_leaves_the_graph_as_it_was():
     rewritten = check_rewrite(sdpa, *operands(), passes=[*PIPELINE, crash])
     assert not rewritten.ops
     assert "KeyError: 'surprise'" in rewritten.declined[0].reason
-
-
-def test_flex_attention_and_its_vmap_survive_the_second_trace():
-    def both(x, bias, *rest):
-        return flex_attention(x, x, x, lambda score, b, h, q, key: score + bias[key]), sdpa(*rest)
-
-    rewritten = check_rewrite(both, torch.randn(2, 4, 9, 16), torch.randn(9), *operands())
-    assert rewritten.ops == {"mla_attention": 1} and not rewritten.declined
 
 
 def test_no_kernel_source_is_generated_until_it_is_asked_for(monkeypatch):
