@@ -1,0 +1,76 @@
+"""The manual's examples run, its links lead somewhere, and its lists are complete."""
+
+import dataclasses
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import latentc
+from latentc.ir import op
+from latentc.options import Options
+from tests import families
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def read(page):
+    return (ROOT / page).read_text(encoding="utf-8")
+
+
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", read(page), re.DOTALL)
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, inductor_settings):
+    """Runs examples as a user's script would, with gradients on, and returns its names."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(code, **names):
+        (tmp_path / "script.py").write_text(code, encoding="utf-8")
+        with torch.enable_grad(), torch._dynamo.config.patch(recompile_limit=8):
+            return runpy.run_path("script.py", names)
+
+    return run
+
+
+@pytest.mark.parametrize("page", ["debugging", "ir", "passes", pytest.param("quickstart", marks=pytest.mark.models)])
+def test_examples(page, run):
+    assert run("\n".join(examples(f"docs/{page}.md")))["latentc"] is latentc
+
+
+@pytest.mark.parametrize("form", [0, 1])
+def test_the_readmes_examples_on_a_small_model(form, run, monkeypatch):
+    model = families.build("deepseek_v2", dtype=torch.bfloat16, num_hidden_layers=1)
+    model.generation_config.max_new_tokens = 2
+    monkeypatch.setattr(model, "cuda", lambda: model)
+    monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", lambda name, dtype: model)
+    monkeypatch.setattr(transformers.CompileConfig, "_compile_all_devices", True)
+    names = {name: getattr(transformers, name) for name in ("AutoModelForCausalLM", "CompileConfig")}
+    with latentc.record() as reports:
+        run(examples("README.md")[form], **names, model=model, inputs={"input_ids": families.prompt()[0]})
+    assert reports and all(report.ops["mla_attention"] == 1 for report in reports)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", read(page)):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", read(target), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+    assert page.name == "README.md" or f"(docs/{page.name})" in read("README.md")
+
+
+def test_every_option_and_op_is_described():
+    assert [
+        field.name for field in dataclasses.fields(Options) if f"`{field.name}`" not in read("docs/quickstart.md")
+    ] == []
+    ours = [kind.name for kind in op._CLASSES.values() if kind.__module__.startswith("latentc.")]
+    assert [name for name in ours if f"`{name}`" not in read("docs/ir.md")] == []
