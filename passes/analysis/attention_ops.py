@@ -142,6 +142,8 @@ def _attend(
     if selection is None:
         return build.op(MlaAttention, **operands)
     indices = build.tensor(selection.indices, roles.batch, roles.queries, selection.place)
+    if selection.counts is not None:
+        indices = build.where(build.tensor(selection.counts, roles.batch, roles.queries, selection.place), indices, -1)
     return build.op(
         SparseAttention, indices=indices if selection.first == 0 else build.sub(indices, selection.first), **operands
     )

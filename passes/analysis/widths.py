@@ -31,6 +31,7 @@ def fix_widths(tracer: Tracer, site: Site, attention: SoftmaxAttention, writes: 
                     widths += [shape(part)[dim] for part, _ in inputs_of_cat(side.node)]
                     has_two_parts = True
     widths.append(size_of(attention.feature))
+    widths += [index.offset for index in attention.value.index if not index.axes.isdisjoint(attention.feature)]
     # Ordinary attention must not gain guards.
     if any(width.free_symbols for width in widths) and (has_two_parts or resembles_mla(site, writes)):
         tracer.fix(widths)

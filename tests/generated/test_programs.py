@@ -11,6 +11,7 @@ import hypothesis
 import torch
 from hypothesis import strategies
 
+import latentc
 from latentc.ir.reader import Reader
 from latentc.testing import Rewritten
 from tests.generated.program import IN_PLACE, Layer, Program, inputs
@@ -62,3 +63,12 @@ def test_generated_programs():
     run()
     print(*(f"{kind}, {outcome}: {count}" for (kind, outcome), count in sorted(tally.items())), sep="\n")
     assert tally["spelling", "lowered"] >= COUNT // 4
+
+
+def test_a_program_under_inductor():
+    program = Program(queries=2, write="pages", projection="dora", core="matmul", softmax="exp", selection="argsort")
+    ours, eagers = inputs(program), inputs(program)
+    with latentc.record() as reports:
+        got = torch.compile(lambda tensors: Layer(program, tensors)(), backend="latentc")(ours)
+    torch.testing.assert_close((got, ours), (Layer(program, eagers)(), eagers), atol=2e-4, rtol=2e-4)
+    assert [(report.ops["sparse_attention"], report.ops["indexer_topk"]) for report in reports] == [(1, 1)]

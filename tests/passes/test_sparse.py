@@ -120,6 +120,8 @@ MASKS = {
     "additive": lambda indices: torch.full((B, Q, S), -math.inf).scatter_(-1, indices, 0).unsqueeze(1),
     "spare column last": with_a_spare_column,
     "spare column first": lambda i: torch.zeros(B, 1, Q, S + 1).bool().scatter(3, i[:, None] + 1, True)[..., 1:],
+    "counted": lambda i: torch.zeros(B, Q, S).scatter_add(-1, i, torch.ones(i.shape)).bool()[:, None],
+    "counted where valid": lambda i: torch.zeros(B, Q, S).int().scatter_add_(-1, i, (i != 7).int())[:, None] > 0,
     "and causal": lambda indices: true_at(indices) & causal(),
 }
 
@@ -137,6 +139,8 @@ def test_a_scattered_mask_becomes_indices_and_repeats_count_once(mask):
     [
         pytest.param(lambda indices: ~true_at(indices), id="hidden at indices"),
         pytest.param(lambda indices: true_at(indices) | causal(), id="or"),
+        pytest.param(lambda i: torch.zeros(B, Q, S).scatter_add(-1, i, i % 3 - 1.0)[:, None] != 0, id="signed counts"),
+        pytest.param(lambda i: torch.zeros(B, Q, S).scatter_add(-1, i, torch.ones(i.shape))[:, None] > 1, id="twice"),
         pytest.param(lambda i: torch.zeros(B, 1, Q, S).scatter(3, i[:, None], 2.0), id="a finite bonus"),
         pytest.param(
             lambda i: (
