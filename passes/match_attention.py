@@ -7,7 +7,7 @@ from torch import fx
 
 from ..ir.checks import FLOATS
 from .analysis.access import size_of
-from .analysis.attention_ops import BetterDense, Ordinary, emit_over_heads, emit_over_latent
+from .analysis.attention_ops import BetterDense, Ordinary, Unsupported, emit_over_heads, emit_over_latent
 from .analysis.latent import ExpandedCache
 from .analysis.lineage import resembles_mla
 from .analysis.materialise import Materialiser
@@ -35,7 +35,7 @@ def match_attention(graph: fx.Graph, context: Context) -> None:
         except Ordinary:
             pass
         except Decline as decline:
-            if resembles_mla(site, writes):
+            if isinstance(decline, Unsupported) or resembles_mla(site, writes):
                 context.declined.append(Declined.at(site.result, "attention", str(decline)))
 
 

@@ -24,6 +24,10 @@ class Ordinary(Decline):
     """It was understood, and is not MLA."""
 
 
+class Unsupported(Decline):
+    """It is certainly MLA, but no op computes it."""
+
+
 class BetterDense(Decline):
     """The sparse op would need expanded keys and values, which the dense one does without."""
 
@@ -37,15 +41,15 @@ def emit_over_latent(
     content, keys, values = latent.content, latent.keys, latent.values
     if not content.factor or not math.isfinite(content.factor) or latent.rows.dtype not in FLOATS:
         raise Decline("its scale is 0, or its cache does not hold floats")
-    # A bias on the keys adds the same number to all of a query's scores, which a plain softmax does not notice.
-    if keys and keys.bias and (attention.sink or attention.scores.softcap):
-        raise Decline("its keys have a bias, which matters under a soft cap or beside a sink")
     if selection is None and not is_compression(tracer, writes, attention, latent, roles):
         raise Ordinary
     if selection is not None and selection.indices.varies_along(roles.heads):
         raise BetterDense
 
     operands = _rope(build, attention, latent, roles) | {"scale": content.factor}
+    # A bias on the keys adds the same number to all of a query's scores, which a plain softmax does not notice.
+    if keys and keys.bias and (attention.sink or attention.scores.softcap):
+        raise Unsupported("its keys have a bias, which matters under a soft cap or beside a sink")
     operands["latent_cache"] = build.tensor(latent.rows, roles.batch, attention.key, [latent.width])
     q = _query(build, content, roles)
     # The op chooses where to apply plain matrices. Anything else is absorbed here.
