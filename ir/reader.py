@@ -45,6 +45,7 @@ class Reader(Op):
     query_start_loc      `[sequences + 1]`, for a ragged batch `[1, tokens, ...]`. Later tokens are padding.
     mask                 `[batch, queries, heads, keys]`: True where visible, or added to the scores.
     holes                `[batch, queries]`: False promises that the mask changes nothing within the bounds.
+    batch_invariant      the kernels give a query the same bits whatever other queries the call holds.
 
     Bounds, mask and holes may have size 1 in their batch, query and head axes.
     """
@@ -57,6 +58,7 @@ class Reader(Op):
     mask: Tensor | None = None
     holes: Tensor | None = None
     cache_format: str = formats.PLAIN
+    batch_invariant: bool = False
 
     @property
     def cache(self) -> Tensor:

@@ -16,7 +16,13 @@ from .specs import Spec
 from .triton_internals import gluon_imports
 
 # The merge takes the first of these that holds all of a row's splits.
-SPLIT_TILES = (8, 16, 32, 128)
+SPLIT_TILES = (8, 16, 32, 64, 256)
+# A split tells the merge its block's number of rows and first row, its own number and the number of splits.
+SHARE_FIELDS = 4
+# The most sequences, padding included, among which a kernel balances its work.
+MOST_BALANCED = 512
+# In a batch-invariant call, split i starts at key FIXED_SPLIT_KEYS * i * i.
+FIXED_SPLITS, FIXED_SPLIT_KEYS = 32, 128
 # Expanded keys and values are written in whole tiles of this many rows.
 EXPANDED_TILE = 128
 
@@ -33,7 +39,8 @@ _SKELETONS = jinja2.Environment(
     lstrip_blocks=True,
 )
 _SKELETONS.filters["padded"] = padded
-_SKELETONS.globals.update(EXPANDED_TILE=EXPANDED_TILE)
+_SKELETONS.globals.update(EXPANDED_TILE=EXPANDED_TILE, SHARE_FIELDS=SHARE_FIELDS, MOST_BALANCED=MOST_BALANCED)
+_SKELETONS.globals.update(FIXED_SPLITS=FIXED_SPLITS, FIXED_SPLIT_KEYS=FIXED_SPLIT_KEYS)
 _SKELETONS.globals.update(LOG2E=math.log2(math.e), LN2=math.log(2), SPLIT_TILES=SPLIT_TILES)
 
 
@@ -59,6 +66,7 @@ class Kernel:
     def options(self) -> dict[str, Any]:
         schedule = self.spec.schedule
         options = {"num_warps": schedule.warps, "num_stages": schedule.stages, "enable_fp_fusion": self.spec.contracts}
+        options |= {"launch_pdl": True} if self.spec.overlaps_launch else {}
         return options | {"debug": True, "sanitize_overflow": False} if self.spec.asserts else options
 
 

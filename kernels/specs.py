@@ -60,6 +60,7 @@ class Spec:
 
     schedule: Schedule
     wide: bool = False  # 64-bit offsets
+    overlaps_launch: bool = False  # starts while the kernel before it runs, and waits for it on the card
 
     @property
     def name(self) -> str:
@@ -90,6 +91,13 @@ class AttentionSpec(ComputeSpec):
     positive_scale: bool = True
     softcap: bool = False
     sinks: bool = False
+    invariant: bool = False
+    overlaps_merge: bool = False
+
+    @property
+    def balances(self) -> bool:
+        """Whether the kernel can share out its work by the live lengths."""
+        return self.value is None and self.visibility.key_end and not self.invariant
 
     @property
     def name(self) -> str:
@@ -101,13 +109,14 @@ class AttentionSpec(ComputeSpec):
 
 @dataclass(frozen=True, kw_only=True)
 class HopperLatentSpec(AttentionSpec):
-    """Heads that share their rows, on four specialised warpgroups."""
+    """Heads that share their rows, on three specialised warpgroups."""
 
     skeleton = "hopper_latent"
     gluon = True
 
     bulk_copies: bool  # whole tiles by TMA, rather than row by row
-    registers: tuple[int, int]  # of an accumulating thread, and of a copying one
+    registers: int  # of an accumulating thread
+    handover: int = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,6 +134,8 @@ class MergeSpec(Spec):
 
     width: int
     sinks: bool
+    per_head: bool
+    invariant: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -178,7 +189,7 @@ class TopkSpec(Spec):
     """The first round reads scores by key number; later rounds read the winners of the round before."""
 
     skeleton = "select_topk"
-    vectorised = ("scores",)
+    vectorised = ("scores", "sources")
 
     first_round: bool
     visibility: Visibility

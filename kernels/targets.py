@@ -17,6 +17,11 @@ class Target:
     def has_fp8(self) -> bool:
         return self.arch >= 89
 
+    @property
+    def overlaps_launches(self) -> bool:
+        """Whether it has programmatic dependent launch."""
+        return self.arch >= 90
+
 
 # A100, H100 and H200, B200, RTX 5090.
 TARGETS = {

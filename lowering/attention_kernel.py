@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from ..ir.attention import Attention
-from ..kernels.launchers import Launcher, TooLarge, needs_wide_offsets, strided
-from ..kernels.source import SPLIT_TILES, padded
-from ..kernels.specs import MergeSpec, Paging, Schedule
-from . import hopper, operands, schedules
-from .schedules import ceil_div
+from ..kernels.launchers import Arguments, Launcher, TooLarge, needs_wide_offsets, strided
+from ..kernels.source import SHARE_FIELDS, padded
+from ..kernels.specs import AttentionSpec, MergeSpec, Paging, Schedule
+from . import hopper, operands, plans, schedules
+
+_MERGING_PROGRAMS_PER_MULTIPROCESSOR = 8
 
 
 def launch_attention(
@@ -31,7 +32,7 @@ def launch_attention(
     With `value`, keys and values are per head. With `slots`, the block table lists one slot a key.
     With `bits`, only keys whose bit is set are visible. `whole_tiles` says that `expand_latent` wrote the cache.
     """
-    batch, tokens, heads, width = op.q.shape
+    _, tokens, heads, width = op.q.shape
     rope = operands.typed_rope(op.rope_cache, op.cache_format)
     rows_per_query = heads if value is None else 1
     key_limit = op.block_table.shape[1] if slots and op.block_table is not None else op.key_limit
@@ -50,21 +51,8 @@ def launch_attention(
     results = {**strided("out", out, "bth"), **strided("lse", lse, "bth"), **strided("sinks", op.sinks, "h")}
 
     def launch(schedule: Schedule, variant: hopper.Variant = hopper.PORTABLE) -> None:
-        blocks = operands.block_count(op, rows_per_query, schedule.rows)
-        programs = blocks * heads // rows_per_query
-        splits = schedules.split_count(programs, ceil_div(key_limit, schedule.keys), launcher.target.multiprocessors)
-        parts = batch * tokens * heads * splits if splits > 1 else 0
-        partials = {
-            "partial": out.new_empty((parts, out.shape[-1]), dtype=torch.float32),
-            "partial_lse": out.new_empty(parts, dtype=torch.float32),
-            "heads": heads,
-            "splits": splits,
-        }
-        everything = arguments | results | partials | {"blocks": blocks} | variant.arguments
-        wide = needs_wide_offsets(everything)
         spec = variant.spec(
             schedule=schedule,
-            wide=wide,
             **operands.precision(op.q.dtype),
             native_fp8=launcher.target.has_fp8,
             heads=rows_per_query,
@@ -77,19 +65,21 @@ def launch_attention(
             positive_scale=op.scale > 0,
             softcap=op.softcap is not None,
             sinks=op.sinks is not None,
+            invariant=op.batch_invariant,
+            overlaps_merge=launcher.target.overlaps_launches,
         )
-        launcher.launch(spec, (programs, splits), everything)
-        if splits > 1:
-            merge = MergeSpec(schedule=schedules.MERGE, wide=wide, width=out.shape[-1], sinks=op.sinks is not None)
-            columns = merge.schedule.keys // next(tile for tile in SPLIT_TILES if splits <= tile)
-            grid = batch * tokens * heads, ceil_div(out.shape[-1], columns)
-            launcher.launch(merge, grid, results | partials | {"tokens": tokens})
+        plan = plans.plan_for(op, spec, key_limit, launcher.target.multiprocessors)
+        partials = _partials(spec, plan, out)
+        everything = arguments | results | plan._asdict() | partials | variant.arguments
+        spec = dataclasses.replace(spec, wide=needs_wide_offsets(everything))
+        launcher.launch(spec, (plan.programs,), everything)
+        _merge(launcher, spec, plan, results | partials | {"tokens": tokens})
 
     if (special := hopper.choose(launcher.target, op, rope, value, slots, whole_tiles)) is not None:
         with contextlib.suppress(TooLarge):
             return launch(*special)
     if value is None:
-        best = schedules.decode_for(tokens * heads)
+        best = schedules.decode_for(heads if op.batch_invariant else tokens * heads)
         # Any slot of a selection may be padding.
         best = dataclasses.replace(best, interior_loop=False) if slots else best
     else:
@@ -98,6 +88,36 @@ def launch_attention(
     row_width = key_width + (0 if value is None else padded(value.shape[-1]))
     candidates = schedules.for_attention(best, launcher.target, key_width, row_width, out.shape[-1], op.q.itemsize)
     schedules.first_that_fits(candidates, launch)
+
+
+def _partials(spec: AttentionSpec, plan: plans.Plan, out: Tensor) -> Arguments:
+    """Room for the results of split blocks. A balancing program may leave two."""
+    _, tokens, heads, width = out.shape
+    shares = plan.programs * (2 if plan.teams else plan.grid_splits > 1 or spec.invariant)
+    rows = min(spec.schedule.rows, tokens * spec.heads)
+    return {
+        "partial": out.new_empty((shares * rows, width), dtype=torch.float32),
+        "partial_lse": out.new_empty(shares * rows, dtype=torch.float32),
+        "shares": out.new_empty((shares, SHARE_FIELDS), dtype=torch.int32),
+        "part_rows": rows,
+        "heads": heads,
+    }
+
+
+def _merge(launcher: Launcher, attention: AttentionSpec, plan: plans.Plan, arguments: Arguments) -> None:
+    if shares := len(arguments["shares"]):
+        spec = MergeSpec(
+            schedule=schedules.MERGE,
+            wide=attention.wide,
+            overlaps_launch=attention.overlaps_merge,
+            width=arguments["out"].shape[-1],
+            sinks=attention.sinks,
+            per_head=attention.value is not None,
+            invariant=attention.invariant,
+        )
+        helpers = max(1, min(16, _MERGING_PROGRAMS_PER_MULTIPROCESSOR * launcher.target.multiprocessors // shares))
+        places = {"team_size": plan.team_size, "first_split_offset": plan.programs if plan.teams else 0}
+        launcher.launch(spec, (shares, helpers), arguments | places)
 
 
 def _slot_paging(*caches: Tensor | None) -> Paging:

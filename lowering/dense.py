@@ -149,7 +149,7 @@ def _project(
         **strided("rope_out", rope_copy, "p"),
         **strided("live_start", live[0], "s"),
         **strided("live_end", live[1], "s"),
-        "columns": heads * width,
+        "heads": heads,
         "key_limit": op.key_limit,
     }
 

@@ -19,8 +19,9 @@ from .operands import expanded_rows
 TILE = 64
 # With fewer rows than this, most of a 64-row product is padding and the portable kernel is as fast.
 LEAST_ROWS = 33
-# Registers of an accumulating and of a copying thread. The scoring thread gets what is left of 512.
-REGISTERS = {"bulk": (168, 40), "rows": (160, 72), "8-bit rows": (160, 104)}
+LATENT = Schedule(rows=TILE, keys=TILE, stages=3)
+# Of an accumulating thread. The scoring thread gets what two of them leave of 504.
+REGISTERS = 160
 PREFILL = Schedule(rows=128, keys=EXPANDED_TILE, stages=2)
 
 
@@ -53,15 +54,13 @@ def choose(
         return None
     if value is not None:
         return _prefill(op, rope, value) if whole_tiles else None
-    if op.q.shape[3] not in (256, 512) or op.q.shape[1] * op.q.shape[2] < LEAST_ROWS:
+    rows = op.q.shape[2] * (1 if op.batch_invariant else op.q.shape[1])
+    if op.q.shape[3] not in (256, 512) or rows < LEAST_ROWS:
         return None
-    row_bytes = 2 * (op.q.shape[3] + op.rope_width)
-    schedule = Schedule(rows=TILE, keys=TILE, stages=min(4, (target.shared_bytes - 10_000) // (TILE * row_bytes) - 1))
     caches = {"content": op.cache} | ({} if rope is None else {"rope": rope})
     tiled = op.block_table is None or op.cache.shape[1] % TILE == 0
     if packed or slots or not tiled or not all(map(_is_one_matrix, caches.values())):
-        registers = REGISTERS["8-bit rows" if packed else "rows"]
-        return schedule, Variant(functools.partial(HopperLatentSpec, bulk_copies=False, registers=registers), {})
+        return LATENT, Variant(functools.partial(HopperLatentSpec, bulk_copies=False, registers=REGISTERS), {})
 
     arguments: Arguments = {}
     for name, cache in caches.items():
@@ -73,8 +72,8 @@ def choose(
             f"{name}_tiles": tile_descriptor(cache, shape, cache.stride(1), tile),
             f"{name}_page_rows": page_rows,
         }
-    spec = functools.partial(HopperLatentSpec, bulk_copies=True, registers=REGISTERS["bulk"])
-    return schedule, Variant(spec, arguments)
+    spec = functools.partial(HopperLatentSpec, bulk_copies=True, registers=REGISTERS)
+    return LATENT, Variant(spec, arguments)
 
 
 def _is_aligned(tensor: Tensor | None, known_dim: int | None = None) -> bool:

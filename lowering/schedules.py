@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Iterator
 
 from ..kernels.launchers import TooLarge
-from ..kernels.source import SPLIT_TILES, padded
+from ..kernels.source import padded
 from ..kernels.specs import Schedule
 from ..kernels.targets import Target
 
@@ -25,7 +25,7 @@ WRITE = Schedule(rows=4, keys=1, warps=4)
 SLOTS = Schedule(rows=256, keys=1, warps=4)
 RESOLVE = Schedule(rows=1, keys=2048, warps=8)
 # `keys` is the chunk held in registers, and `rows` the tile in which the winners are written.
-TOPK = Schedule(rows=8192, keys=32768, warps=16)
+TOPK = Schedule(rows=2048, keys=32768, warps=16)
 
 # An accumulator larger than this, in values a thread, leaves too few registers for the rest.
 _ACCUMULATOR_LIMIT = 128
@@ -102,16 +102,3 @@ def first_that_fits(schedules: tuple[Schedule, ...], launch: Callable[[Schedule]
         except TooLarge:
             continue
     raise TooLarge('even the smallest tiles exceed this card\'s shared memory at these widths; use kernels="reference"')
-
-
-@functools.lru_cache(4096)
-def split_count(programs: int, tiles: int, multiprocessors: int) -> int:
-    """Into how many parts to cut each program's keys. The kernel cuts the live keys; `tiles` only bounds them."""
-    tiles = min(tiles, 512)
-
-    def duration(splits: int) -> int:
-        # Starting and finishing a program takes about as long as three tiles, and so does the merge.
-        waves = ceil_div(programs * splits, multiprocessors)
-        return waves * (ceil_div(tiles, splits) + 3) + 3 * (splits > 1)
-
-    return min(range(1, max(1, min(SPLIT_TILES[-1], tiles, 4 * multiprocessors // programs)) + 1), key=duration)

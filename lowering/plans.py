@@ -1,0 +1,74 @@
+"""How an attention's work is shared among programs. The `plan` fragment carries this out on the card."""
+
+import functools
+import math
+from typing import NamedTuple
+
+from ..ir.attention import Attention
+from ..kernels.source import FIXED_SPLIT_KEYS, FIXED_SPLITS, MOST_BALANCED, SPLIT_TILES
+from ..kernels.specs import AttentionSpec
+from . import operands
+from .schedules import ceil_div
+
+# Starting and finishing a block takes about as long as this many tiles, and so does the merge.
+OVERHEAD_TILES = 3
+_LARGEST_TEAM = 8
+# With more blocks than this to a multiprocessor, the card's own scheduler evens them out.
+_MOST_BALANCED_WAVES = 16
+
+
+class Plan(NamedTuple):
+    blocks: int
+    team_size: int
+    grid_splits: int = 1
+    teams: int = 0  # among which the card balances the work; with 0, every block is cut into `grid_splits`
+    overhead: int = 0
+
+    @property
+    def programs(self) -> int:
+        return self.team_size * (self.teams or self.grid_splits)
+
+
+def plan_for(op: Attention, spec: AttentionSpec, key_limit: int, multiprocessors: int) -> Plan:
+    blocks = operands.block_count(op, spec.heads, spec.schedule.rows)
+    programs = blocks * op.q.shape[2] // spec.heads
+    if spec.invariant:
+        return Plan(blocks, programs, fixed_split_count(key_limit))
+    tiles = ceil_div(key_limit, spec.schedule.keys)
+    queries = op.q.shape[1] if op.query_start_loc is None else 1
+    team_size = ceil_div(queries * spec.heads, spec.schedule.rows)
+    if (
+        spec.balances
+        and tiles > OVERHEAD_TILES
+        and team_size <= min(_LARGEST_TEAM, multiprocessors)
+        and op.sequence_count < MOST_BALANCED
+        and blocks <= _MOST_BALANCED_WAVES * multiprocessors
+        # The line of tiles is measured in 32 bits, even if query_start_loc is nonsense.
+        and (op.sequence_count + 1) * blocks * (tiles + OVERHEAD_TILES) < 1 << 31
+    ):
+        teams = team_count(op.sequence_count, min(multiprocessors // team_size, SPLIT_TILES[-1]))
+        # Where several teams share each sequence, all pay the overhead alike.
+        return Plan(blocks, team_size, teams=teams, overhead=OVERHEAD_TILES * (teams < 4 * op.sequence_count))
+    return Plan(blocks, programs, split_count(programs, tiles, multiprocessors))
+
+
+def fixed_split_count(key_limit: int) -> int:
+    return min(FIXED_SPLITS, math.isqrt((key_limit - 1) // FIXED_SPLIT_KEYS) + 1)
+
+
+def team_count(sequences: int, most: int) -> int:
+    """A few teams are given up if that makes the cuts of an even batch fall between its sequences."""
+    aligned = (teams for teams in range(most, most * 9 // 10, -1) if teams % sequences == 0 or sequences % teams == 0)
+    return next(aligned, most)
+
+
+@functools.lru_cache(4096)
+def split_count(programs: int, tiles: int, multiprocessors: int) -> int:
+    """Into how many parts to cut each block's keys. The kernel cuts the live keys; `tiles` only bounds them."""
+    tiles = min(tiles, 512)
+
+    def duration(splits: int) -> int:
+        waves = ceil_div(programs * splits, multiprocessors)
+        return waves * (ceil_div(tiles, splits) + OVERHEAD_TILES) + OVERHEAD_TILES * (splits > 1)
+
+    return min(range(1, max(1, min(SPLIT_TILES[-1], tiles, 4 * multiprocessors // programs)) + 1), key=duration)
