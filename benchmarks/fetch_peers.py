@@ -1,4 +1,4 @@
-"""Takes FlashMLA and DeepGEMM out of vLLM's wheel: python -m benchmarks.fetch_peers [folder]
+"""Takes FlashMLA, DeepGEMM and a Triton decode out of vLLM's wheel: python -m benchmarks.fetch_peers [folder]
 
 That build needs torch 2.11, CUDA 13 and Python 3.12. Put the folder, `.peers` by default, on PYTHONPATH.
 """
@@ -16,7 +16,18 @@ WHEEL = [
     "--only-binary=:all:",
     "--no-deps",
 ]
-PARTS = ("vllm/_flashmla_C.", "vllm/third_party/flashmla/", "vllm/third_party/deep_gemm/")
+PARTS = (
+    "vllm/_flashmla_C.",
+    "vllm/third_party/flashmla/",
+    "vllm/third_party/deep_gemm/",
+    "vllm/v1/attention/ops/triton_decode_attention.py",
+)
+# The rest of vLLM is not there. These stand in for the little that the parts import from it.
+STAND_INS = {
+    "__init__.py": "",
+    "triton_utils.py": "import triton\nfrom triton import language as tl\n",
+    "platforms.py": "from types import SimpleNamespace\n\ncurrent_platform = SimpleNamespace(is_rocm=lambda: False)\n",
+}
 
 
 def main() -> None:
@@ -27,8 +38,8 @@ def main() -> None:
         with zipfile.ZipFile(path) as wheel:
             names = [name for name in wheel.namelist() if name.startswith(PARTS)]
             wheel.extractall(folder, [name for name in names if ".cpython-" not in name or ".cpython-312" in name])
-    # The rest of vLLM is not there, so its package must import nothing.
-    (folder / "vllm" / "__init__.py").write_text("")
+    for name, source in STAND_INS.items():
+        (folder / "vllm" / name).write_text(source)
     print(f"run the benchmarks with PYTHONPATH={folder}")
 
 

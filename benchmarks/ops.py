@@ -14,8 +14,9 @@ from latentc.ir import IndexerTopk
 from latentc.ir.reader import Reader
 from latentc.lowering.operands import restrict
 
-from . import timing
-from .workloads import WORKLOADS
+from . import timing, workloads
+
+WORKLOADS = workloads.WORKLOADS | workloads.BETWEEN
 
 # Relative to float64: bf16 attention, and the summed scores of an FP8 selection.
 ATTENTION_ERROR_LIMIT, SELECTION_ERROR_LIMIT = 1e-2, 1e-3
@@ -56,11 +57,15 @@ class Checker:
         return error
 
 
-def measure(name: str) -> timing.Job:
+def measure(name: str, invariant: bool) -> timing.Job:
     workload = WORKLOADS[name]()
     checker = Checker(workload.op)
     result: dict[str, Any] = {"error_to_float64": checker.verified_error(run(workload.op))}
     graphs = {"us": timing.capture(lambda: run(workload.op))}
+    if invariant:
+        op = dataclasses.replace(workload.op, batch_invariant=True)
+        checker.verified_error(run(op))
+        graphs["invariant_us"] = timing.capture(lambda: run(op))
     try:
         peer = workload.peer()
         result["peer_error_to_float64"] = checker.error(peer())
@@ -69,7 +74,8 @@ def measure(name: str) -> timing.Job:
         result["peer_absent"] = str(error).partition("\n")[0]
     yield
     result |= {key: timing.replay_microseconds(graph) for key, graph in graphs.items()}
-    return result | {"peer": workload.peer_name, "flop": workload.flop, "bytes": workload.bytes}
+    # FP8 products run at twice the rate.
+    return result | {"peer": workload.peer_name, "flop": workload.flop / (1 + checker.selects), "bytes": workload.bytes}
 
 
 def ceilings() -> dict[str, float]:
@@ -86,6 +92,7 @@ def describe(name: str, result: dict[str, Any]) -> str:
         return f"{name} FAILED: {result['error']}"
     line = f"{name:4} {result['us']:8.1f} us, {result['share_of_ceiling']:4.0%} of ceiling"
     line += f", error {result['error_to_float64']:.1e}"
+    line += f", batch-invariant {result['invariant_us']:.1f} us" if "invariant_us" in result else ""
     if "peer_us" not in result:
         return f"{line}; no peer: {result['peer_absent']}"
     peer = f"{result['peer']} {result['peer_us']:.1f} us, error {result['peer_error_to_float64']:.1e}"
@@ -96,16 +103,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(WORKLOADS)}; default: all")
     parser.add_argument("--json", type=Path, help="also write the results here")
+    parser.add_argument("--batch-invariant", action="store_true", help="also time each with that option")
     options = parser.parse_args()
     if not torch.cuda.is_available() or set(options.workloads) - set(WORKLOADS):
         parser.error(f"needs a CUDA device, and workloads among {', '.join(WORKLOADS)}")
     names, limits = options.workloads or list(WORKLOADS), ceilings()
     print(f"{timing.machine()}; ceilings {limits['bytes'] / 1e3:.0f} GB/s, {limits['flop'] / 1e6:.0f} bf16 TFLOP/s")
     results = {}
-    for name, result in zip(names, timing.in_turn(measure, [(name,) for name in names]), strict=True):
+    jobs = [(name, options.batch_invariant) for name in names]
+    for name, result in zip(names, timing.in_turn(measure, jobs), strict=True):
         if "error" not in result:
-            # FP8 products run at twice the rate.
-            floor = max(result["bytes"] / limits["bytes"], result["flop"] / limits["flop"] / (1 + name.startswith("I")))
+            floor = max(result["bytes"] / limits["bytes"], result["flop"] / limits["flop"])
             result["share_of_ceiling"] = floor / result["us"]
         results[name] = result
         print(describe(name, result), flush=True)

@@ -59,20 +59,42 @@ def _split(q: Tensor, cache: Tensor, latent: int = LATENT) -> dict[str, Any]:
 
 
 def decode(
-    sequences: int, heads: int, context: int, queries: int = 1, uneven: bool = False, page_size: int = 64
+    sequences: int,
+    heads: int,
+    context: int,
+    queries: int = 1,
+    uneven: bool = False,
+    page_size: int = 64,
+    latent: int = LATENT,
 ) -> Workload:
     table, lengths = _pages(sequences, context, page_size, uneven)
-    q, cache = _normal(sequences, queries, heads, LATENT + ROPE), _normal(table.numel(), page_size, LATENT + ROPE)
-    op = MlaAttention(**_split(q, cache), scale=SCALE, block_table=table, key_end=_causal_ends(lengths, queries))
+    q, cache = _normal(sequences, queries, heads, latent + ROPE), _normal(table.numel(), page_size, latent + ROPE)
+    ends = _causal_ends(lengths, queries)
+    op = MlaAttention(**_split(q, cache, latent), scale=SCALE, block_table=table, key_end=ends)
 
-    def peer() -> Callable[[], Tensor]:
+    def flash_mla() -> Callable[[], Tensor]:
         attend, plan = _flash_mla().flash_mla_with_kvcache, _flash_mla().get_mla_metadata()[0]
-        return lambda: attend(q, cache[:, :, None], table, lengths, LATENT, plan, softmax_scale=SCALE, causal=True)[0]
+        return lambda: attend(q, cache[:, :, None], table, lengths, latent, plan, softmax_scale=SCALE, causal=True)[0]
 
+    def vllm_triton() -> Callable[[], Tensor]:
+        from vllm.v1.attention.ops.triton_decode_attention import decode_attention_fwd
+
+        # vLLM's rule for the number of splits.
+        splits = min(1 << (max(1, context // 512) - 1).bit_length(), 264)
+        keys, one = cache[:, :, None], torch.ones((), device="cuda")
+        out, lse = _normal(sequences, heads, latent), _normal(sequences, heads)
+        parts = _normal(sequences, heads, splits, latent + 1, dtype=torch.float32)
+        given = q[:, 0], keys, keys[..., :latent], out, lse, table, lengths, parts, splits, SCALE, page_size
+
+        def call() -> Tensor:
+            decode_attention_fwd(*given, k_scale=one, v_scale=one, is_mla=True)
+            return out
+
+        return call
+
+    peer = ("FlashMLA", flash_mla) if (page_size, latent) == (64, LATENT) else ("vLLM Triton", vllm_triton)
     tokens = int(lengths.sum())
-    return Workload(
-        op, "FlashMLA", peer, 2 * tokens * heads * queries * (2 * LATENT + ROPE), 2 * tokens * (LATENT + ROPE)
-    )
+    return Workload(op, *peer, 2 * tokens * heads * queries * (2 * latent + ROPE), 2 * tokens * (latent + ROPE))
 
 
 def _selections(sequences: int, queries: int, context: int) -> Tensor:
@@ -195,4 +217,17 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "I1": partial(indexer_decode, 64, 32768),
     "I2": partial(indexer_prefill, 4096, 32768),
     "P1": partial(prefill, 8192, 128),
+}
+# Shapes between those, on which nothing is tuned.
+BETWEEN: dict[str, Callable[[], Workload]] = {
+    "B1": partial(decode, 3, 128, 8192),
+    "B2": partial(decode, 48, 128, 4096),
+    "B3": partial(decode, 48, 40, 16384, uneven=True),
+    "B4": partial(decode, 48, 16, 500),
+    "B5": partial(decode, 3, 128, 500),
+    "B6": partial(decode, 3, 40, 100_000),
+    "B7": partial(decode, 48, 64, 4096, latent=256),
+    "B8": partial(decode, 48, 128, 4096, page_size=16),
+    "B9": partial(sparse_decode, 48, 128, 100_032),
+    "B10": partial(indexer_decode, 3, 100_032),
 }

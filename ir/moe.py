@@ -27,7 +27,8 @@ class Moe(Op):
     """For each token, the weighted sum of its experts' outputs plus the shared experts'. The result is fully reduced.
 
     An expert is `down(activation(gate(x)) * up(x))`. `limit` caps a routed expert's `gate` from above and its `up`
-    on both sides. An id that names no expert, such as -1, selects nothing.
+    on both sides. An id that names no expert, such as -1, selects nothing. With `batch_invariant`, the kernels give a
+    token the same bits whatever other tokens the call holds; the sum across ranks is not covered.
 
     group           The name of a process group. The remaining arguments apply only with one.
     sharding        "experts": rank r holds the r-th run of experts, and `expert_ids` count across all ranks.
@@ -59,6 +60,7 @@ class Moe(Op):
     split_tokens: bool = False
     padded_tokens: int = 0
     method: str = "auto"
+    batch_invariant: bool = False
 
     @property
     def shared_weights(self) -> tuple[Tensor, Tensor, Tensor] | None:

@@ -151,6 +151,18 @@ class ExpandSpec(ComputeSpec):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ProjectSpec(ComputeSpec):
+    """`schedule.keys` is a tile's number of output columns."""
+
+    skeleton = "project_heads"
+    vectorised = ("source", "weight", "out")
+
+    inputs: int
+    outputs: int
+    depth: int  # input values per step of the product
+
+
+@dataclass(frozen=True, kw_only=True)
 class WriteSpec(Spec):
     skeleton = "write_cache"
     vectorised = ("content", "rope", "new_content", "new_rope", *(f"a{number}" for number in range(8)))

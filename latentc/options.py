@@ -20,6 +20,7 @@ class Options:
     disable: tuple[str, ...] = ()
     check: bool = False
     compare: bool = False
+    batch_invariant: bool = False
     passes: Sequence[Pass] = PIPELINE
     mode: str | None = None  # here too, because torch.compile refuses `mode` together with `options`
     inductor: Mapping[str, Any] = dataclasses.field(default_factory=dict)
@@ -32,7 +33,7 @@ class Options:
         _expect_type("dump_dir", given["dump_dir"], (str, os.PathLike, type(None)), "a path")
         if given.get("strict") != "all":
             _expect_type("strict", given.get("strict", False), (bool,), 'True, False or "all"')
-        for flag in ("check", "compare"):
+        for flag in ("check", "compare", "batch_invariant"):
             _expect_type(flag, given.get(flag, False), (bool,), "True or False")
         _expect_type("disable", given.get("disable", ()), (str, list, tuple, set, frozenset), "a list of pass names")
         _expect_type("passes", given.get("passes", ()), (list, tuple), "a list of passes, as from latentc.with_pass")

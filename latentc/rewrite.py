@@ -42,7 +42,7 @@ def rewrite(module: fx.GraphModule, options: Options) -> Report:
         if needs_gradients(module):
             report.declined += _declined_for_gradients(traced.graph)
             return report
-        lowered = lower_graph(traced.graph, options.kernels, options.check, options.compare)
+        lowered = lower_graph(traced.graph, options.kernels, options.check, options.compare, options.batch_invariant)
         verify(traced.graph)
         report.rewrites = [Rewrite.of(node) for node in lowered if _is_counted(node)]
         report.notes += [note for op in report.rewrites if op.runs_on == "triton" for note in op.preview.notes()]

@@ -61,7 +61,7 @@ def choose_form(op: Attention) -> str:
     """The cheaper form, or "auto" if that depends on sizes that are still symbolic. Adds no guard."""
     if op.form != "auto":
         return op.form
-    if op.key_weight is None:
+    if op.key_weight is None or op.batch_invariant:
         return "absorbed"
     queries = op.q.shape[1] if op.query_start_loc is None else op.q.shape[1] // max(1, op.sequence_count)
     # One query never gains from expanding, which is hard to see from a symbolic number of keys.

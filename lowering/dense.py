@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from ..ir import formats
-from ..ir.attention import Attention, MlaAttention
+from ..ir.attention import Attention, MlaAttention, SparseAttention
 from ..kernels.launchers import Launcher, needs_wide_offsets, strided
 from ..kernels.source import padded
-from ..kernels.specs import ExpandSpec, Schedule
-from . import cost, operands, schedules
+from ..kernels.specs import ExpandSpec, ProjectSpec, Schedule
+from . import cost, operands, plans, schedules
 from .attention_kernel import launch_attention
 from .schedules import ceil_div
 
@@ -38,21 +38,40 @@ def run_absorbed(
     attend: Callable[[Launcher, AttentionT, Tensor, Tensor], None],
 ) -> None:
     """Applies the projections to the queries and the output, around `attend`."""
-    if op.key_weight is None or op.value_weight is None:
-        attend(launcher, op, out, lse)
-        return
-    bytes_per_query = op.q.shape[2] * op.latent_width * op.q.itemsize
+    sparse = isinstance(op, SparseAttention)
+    bytes_per_value = 0 if op.key_weight is None else op.q.itemsize
+    if op.batch_invariant:
+        bytes_per_value = 4 * plans.fixed_split_count(op.indices.shape[2] if sparse else op.key_limit)
+    bytes_per_query = op.q.shape[2] * op.latent_width * bytes_per_value
     for piece, (piece_out, piece_lse) in operands.within_budget(op, bytes_per_query, out, lse):
-        q = torch.bmm(_by_head(piece.q), op.key_weight).transpose(0, 1).unflatten(0, piece.q.shape[:2])
-        mixed = q.new_empty(q.shape)
+        if op.key_weight is None or op.value_weight is None:
+            attend(launcher, piece, piece_out, piece_lse)
+            continue
+        q, mixed = (op.q.new_empty((*piece.q.shape[:3], op.latent_width)) for _ in range(2))
+        _project_heads(launcher, op, piece.q, op.key_weight, q)
         attend(launcher, dataclasses.replace(piece, q=q, key_weight=None, value_weight=None), mixed, piece_lse)
-        # A piece is whole sequences or part of one, so this is a view of the output.
-        torch.bmm(_by_head(mixed), op.value_weight.mT, out=_by_head(piece_out))
+        _project_heads(launcher, op, mixed, op.value_weight.mT, piece_out)
         del q, mixed  # before the next piece asks for its own
 
 
-def _by_head(rows: Tensor) -> Tensor:
-    return rows.flatten(0, 1).transpose(0, 1)
+def _project_heads(launcher: Launcher, op: Attention, source: Tensor, weight: Tensor, out: Tensor) -> None:
+    # A piece is whole sequences or part of one, so `out` stays a view.
+    source, out = (rows.flatten(0, 1).transpose(0, 1) for rows in (source, out))
+    if not op.batch_invariant:
+        torch.bmm(source, weight, out=out)
+        return
+    (heads, rows, inputs), outputs = source.shape, out.shape[2]
+    arguments = strided("source", source, "htc") | strided("weight", weight, "hcn") | strided("out", out, "ht")
+    spec = ProjectSpec(
+        schedule=schedules.PROJECT,
+        wide=needs_wide_offsets(arguments),
+        **operands.precision(source.dtype),
+        inputs=inputs,
+        outputs=outputs,
+        depth=min(256 // source.itemsize**2, padded(inputs)),
+    )
+    grid = ceil_div(rows, spec.schedule.rows), heads, ceil_div(outputs, spec.schedule.keys)
+    launcher.launch(spec, grid, arguments | {"rows": rows})
 
 
 def _expanded_bytes_per_head(op: Attention) -> int:

@@ -75,7 +75,8 @@ def _score(launcher: Launcher, op: IndexerTopk, scratch: Tensor) -> None:
         splits = max(1, min(wanted // blocks, op.key_limit // (4 * schedule.keys)))
         launcher.launch(spec, (blocks, splits), arguments | {"blocks": blocks, "splits": splits})
 
-    schedules.first_that_fits(schedules.for_scores(min(2, op.q.shape[1]), op.q.shape[2], dtype.itemsize), launch)
+    queries = 1 if op.batch_invariant else min(2, op.q.shape[1])
+    schedules.first_that_fits(schedules.for_scores(queries, op.q.shape[2], dtype.itemsize), launch)
 
 
 def select_topk(launcher: Launcher, op: IndexerTopk, scores: Tensor, best_scores: Tensor, best_keys: Tensor) -> None:

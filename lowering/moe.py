@@ -20,19 +20,25 @@ def lower_moe(op: Moe, launcher: Launcher) -> Tensor:
             return lower_moe(on_one_rank(op), launcher)
         return run_across_ranks(op, lambda local: lower_moe(local, launcher))
     out, (tokens, top_k) = op.empty_outputs(), op.expert_ids.shape
-    experts, width, size = op.gate_weight.shape
+    _, width, size = op.gate_weight.shape
     bytes_per_token = (top_k * (width + size) + _shared_width(op) + size) * out.element_size()
     pieces = ceil_div(tokens, max(1, operands.SCRATCH_BYTES // bytes_per_token))
     if pieces == 1:
-        run_plan(op, moe_schedules.plan_for(tokens * top_k, experts), out, launcher)
+        run_plan(op, _plan(op), out, launcher)
         return out
     for piece in range(pieces):
         rows = slice(piece * tokens // pieces, (piece + 1) * tokens // pieces)
         part = dataclasses.replace(
             op, hidden=op.hidden[rows], expert_ids=op.expert_ids[rows], expert_weights=op.expert_weights[rows]
         )
-        run_plan(part, moe_schedules.plan_for(part.expert_ids.numel(), experts), out[rows], launcher)
+        run_plan(part, _plan(part), out[rows], launcher)
     return out
+
+
+def _plan(op: Moe) -> Plan:
+    if op.batch_invariant:
+        return moe_schedules.SHORT_RUNS
+    return moe_schedules.plan_for(op.expert_ids.numel(), op.gate_weight.shape[0])
 
 
 def run_plan(op: Moe, plan: Plan, out: Tensor, launcher: Launcher) -> None:

@@ -27,7 +27,7 @@ def lower_sparse_attention(op: SparseAttention, launcher: Launcher) -> tuple[Ten
 
 def _should_mask(op: SparseAttention) -> bool:
     per_head = op.value_cache is not None
-    if not (op.block_table is None if per_head else dense.can_expand(op)):
+    if op.batch_invariant or not (op.block_table is None if per_head else dense.can_expand(op)):
         return False
     if op.form != "auto":
         return op.form == "expanded"

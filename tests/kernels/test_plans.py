@@ -1,0 +1,57 @@
+"""Work is shared by the live lengths, and no way of sharing it changes the result."""
+
+import dataclasses
+
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from latentc.kernels.launchers import InterpretingLauncher, RecordingLauncher
+from latentc.kernels.targets import INTERPRETER, TARGETS
+from latentc.lowering import plans, run_with
+from tests.cases import assert_attention, attention_case
+
+BF16 = torch.bfloat16
+
+
+class SharesLauncher(InterpretingLauncher):
+    def _run(self, kernel, grid, arguments):
+        super()._run(kernel, grid, arguments)
+        self.shares = arguments["shares"]
+
+
+def test_a_long_sequence_is_shared_and_short_ones_are_not():
+    op, want = attention_case(lengths=(9, 70, 3000, 30), dtype=BF16)
+    launcher = SharesLauncher()
+    assert_attention(run_with(op, launcher), want, BF16)
+    rows, first_row, split, splits = launcher.shares[launcher.shares[:, 0] > 0].T
+    assert (first_row == 2 * 4).all() and (rows == 4).all()
+    assert split.tolist() == list(range(splits[0])) and len(split) >= 9
+
+
+def test_the_launch_does_not_depend_on_the_lengths():
+    op, _ = attention_case(lengths=(900, 900), dtype=BF16, oracle=False)
+    recorders = RecordingLauncher(TARGETS[90]), RecordingLauncher(TARGETS[90])
+    run_with(op, recorders[0])
+    run_with(dataclasses.replace(op, key_end=torch.tensor([[1], [700]], dtype=torch.int32)), recorders[1])
+    assert recorders[0].launches == recorders[1].launches
+
+
+@settings(max_examples=8, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@given(
+    sequences=st.lists(st.tuples(st.sampled_from([0, 1, 64, 65, 300, 640]), st.integers(0, 3)), min_size=1, max_size=5),
+    multiprocessors=st.integers(1, 9),
+    ragged=st.booleans(),
+    heads=st.sampled_from([3, 70]),
+)
+def test_any_batch_on_any_card(sequences, multiprocessors, ragged, heads):
+    lengths, queries = zip(*sequences, (330, 1), strict=True)
+    op, want = attention_case(lengths, list(queries) if ragged else 1, heads, dtype=BF16, left_pad=70 * (heads == 3))
+    launcher = InterpretingLauncher(dataclasses.replace(INTERPRETER, multiprocessors=multiprocessors))
+    assert_attention(run_with(op, launcher), want, BF16)
+
+
+@pytest.mark.parametrize(("sequences", "most", "teams"), [(128, 132, 128), (128, 66, 64), (8, 66, 64), (48, 132, 132)])
+def test_even_batches_are_cut_between_sequences_where_that_costs_little(sequences, most, teams):
+    assert plans.team_count(sequences, most) == teams
