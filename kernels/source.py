@@ -16,7 +16,7 @@ from .specs import Spec
 from .triton_internals import gluon_imports
 
 # The merge takes the first of these that holds all of a row's splits.
-SPLIT_TILES = (8, 16, 32, 64, 256)
+SPLIT_TILES = (2, 4, 8, 16, 32, 128, 256)
 # A split tells the merge its block's number of rows and first row, its own number and the number of splits.
 SHARE_FIELDS = 4
 # The most sequences, padding included, among which a kernel balances its work.

@@ -134,6 +134,7 @@ class MergeSpec(Spec):
 
     width: int
     sinks: bool
+    narrow: bool  # partial results are fp16 fractions of their peaks
     per_head: bool
     invariant: bool
 

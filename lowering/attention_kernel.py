@@ -96,7 +96,8 @@ def _partials(spec: AttentionSpec, plan: plans.Plan, out: Tensor) -> Arguments:
     shares = plan.programs * (2 if plan.teams else plan.grid_splits > 1 or spec.invariant)
     rows = min(spec.schedule.rows, tokens * spec.heads)
     return {
-        "partial": out.new_empty((shares * rows, width), dtype=torch.float32),
+        "partial": out.new_empty((shares * rows, width), dtype=torch.float32 if out.itemsize == 4 else torch.float16),
+        "partial_peaks": out.new_empty((shares * rows, 2), dtype=torch.float32),
         "partial_lse": out.new_empty(shares * rows, dtype=torch.float32),
         "shares": out.new_empty((shares, SHARE_FIELDS), dtype=torch.int32),
         "part_rows": rows,
@@ -112,6 +113,7 @@ def _merge(launcher: Launcher, attention: AttentionSpec, plan: plans.Plan, argum
             overlaps_launch=attention.overlaps_merge,
             width=arguments["out"].shape[-1],
             sinks=attention.sinks,
+            narrow=attention.dtype != "float32",
             per_head=attention.value is not None,
             invariant=attention.invariant,
         )

@@ -41,7 +41,7 @@ def run_absorbed(
     sparse = isinstance(op, SparseAttention)
     bytes_per_value = 0 if op.key_weight is None else op.q.itemsize
     if op.batch_invariant:
-        bytes_per_value = 4 * plans.fixed_split_count(op.indices.shape[2] if sparse else op.key_limit)
+        bytes_per_value = op.q.itemsize * plans.fixed_split_count(op.indices.shape[2] if sparse else op.key_limit)
     bytes_per_query = op.q.shape[2] * op.latent_width * bytes_per_value
     for piece, (piece_out, piece_lse) in operands.within_budget(op, bytes_per_query, out, lse):
         if op.key_weight is None or op.value_weight is None:

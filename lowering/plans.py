@@ -12,6 +12,8 @@ from .schedules import ceil_div
 
 # Starting and finishing a block takes about as long as this many tiles, and so does the merge.
 OVERHEAD_TILES = 3
+# Going on to another block costs more, because its first loads queue behind those of every other program.
+RESTART_TILES = 6
 _LARGEST_TEAM = 8
 # With more blocks than this to a multiprocessor, the card's own scheduler evens them out.
 _MOST_BALANCED_WAVES = 16
@@ -41,14 +43,14 @@ def plan_for(op: Attention, spec: AttentionSpec, key_limit: int, multiprocessors
         spec.balances
         and tiles > OVERHEAD_TILES
         and team_size <= min(_LARGEST_TEAM, multiprocessors)
-        and op.sequence_count < MOST_BALANCED
+        and 1 < op.sequence_count < MOST_BALANCED
         and blocks <= _MOST_BALANCED_WAVES * multiprocessors
         # The line of tiles is measured in 32 bits, even if query_start_loc is nonsense.
-        and (op.sequence_count + 1) * blocks * (tiles + OVERHEAD_TILES) < 1 << 31
+        and (op.sequence_count + 1) * blocks * (tiles + RESTART_TILES) < 1 << 31
     ):
         teams = team_count(op.sequence_count, min(multiprocessors // team_size, SPLIT_TILES[-1]))
         # Where several teams share each sequence, all pay the overhead alike.
-        return Plan(blocks, team_size, teams=teams, overhead=OVERHEAD_TILES * (teams < 4 * op.sequence_count))
+        return Plan(blocks, team_size, teams=teams, overhead=RESTART_TILES * (teams < 4 * op.sequence_count))
     return Plan(blocks, programs, split_count(programs, tiles, multiprocessors))
 
 

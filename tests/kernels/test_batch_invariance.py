@@ -42,7 +42,7 @@ def test_attention(kernels, name):
 
 
 def test_without_the_option_the_bits_do_depend_on_the_batch(kernels):
-    op, _ = attention_case((300, 37, 400), oracle=False)
+    op, _ = attention_case((300, 37, 400 if kernels.kernels == "interpret" else 40_000), oracle=False)
     assert not torch.equal(kernels(op)[0][:1], kernels(first_query(op))[0])
 
 

@@ -22,7 +22,7 @@ class SharesLauncher(InterpretingLauncher):
 
 
 def test_a_long_sequence_is_shared_and_short_ones_are_not():
-    op, want = attention_case(lengths=(9, 70, 3000, 30), dtype=BF16)
+    op, want = attention_case(lengths=(9, 70, 6000, 30), dtype=BF16)
     launcher = SharesLauncher()
     assert_attention(run_with(op, launcher), want, BF16)
     rows, first_row, split, splits = launcher.shares[launcher.shares[:, 0] > 0].T
