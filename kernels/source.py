@@ -16,11 +16,13 @@ from .specs import Spec
 from .triton_internals import gluon_imports
 
 # The merge takes the first of these that holds all of a row's splits.
-SPLIT_TILES = (2, 4, 8, 16, 32, 128, 256)
+SPLIT_TILES = (4, 16, 32, 128)
 # A split tells the merge its block's number of rows and first row, its own number and the number of splits.
 SHARE_FIELDS = 4
 # The most sequences, padding included, among which a kernel balances its work.
 MOST_BALANCED = 512
+# The most tiles that they may have in all. Times the number of teams or of sequences, this still fits 32 bits.
+LONGEST_LINE = (1 << 22) - 1
 # In a batch-invariant call, split i starts at key FIXED_SPLIT_KEYS * i * i.
 FIXED_SPLITS, FIXED_SPLIT_KEYS = 32, 128
 # Expanded keys and values are written in whole tiles of this many rows.
@@ -40,7 +42,7 @@ _SKELETONS = jinja2.Environment(
 )
 _SKELETONS.filters["padded"] = padded
 _SKELETONS.globals.update(EXPANDED_TILE=EXPANDED_TILE, SHARE_FIELDS=SHARE_FIELDS, MOST_BALANCED=MOST_BALANCED)
-_SKELETONS.globals.update(FIXED_SPLITS=FIXED_SPLITS, FIXED_SPLIT_KEYS=FIXED_SPLIT_KEYS)
+_SKELETONS.globals.update(FIXED_SPLITS=FIXED_SPLITS, FIXED_SPLIT_KEYS=FIXED_SPLIT_KEYS, LONGEST_LINE=LONGEST_LINE)
 _SKELETONS.globals.update(LOG2E=math.log2(math.e), LN2=math.log(2), SPLIT_TILES=SPLIT_TILES)
 
 

@@ -5,7 +5,7 @@ import math
 from typing import NamedTuple
 
 from ..ir.attention import Attention
-from ..kernels.source import FIXED_SPLIT_KEYS, FIXED_SPLITS, MOST_BALANCED, SPLIT_TILES
+from ..kernels.source import FIXED_SPLIT_KEYS, FIXED_SPLITS, LONGEST_LINE, MOST_BALANCED, SPLIT_TILES
 from ..kernels.specs import AttentionSpec
 from . import operands
 from .schedules import ceil_div
@@ -13,7 +13,7 @@ from .schedules import ceil_div
 # Starting and finishing a block takes about as long as this many tiles, and so does the merge.
 OVERHEAD_TILES = 3
 # Going on to another block costs more, because its first loads queue behind those of every other program.
-RESTART_TILES = 6
+RESTART_TILES = 10
 _LARGEST_TEAM = 8
 # With more blocks than this to a multiprocessor, the card's own scheduler evens them out.
 _MOST_BALANCED_WAVES = 16
@@ -45,8 +45,7 @@ def plan_for(op: Attention, spec: AttentionSpec, key_limit: int, multiprocessors
         and team_size <= min(_LARGEST_TEAM, multiprocessors)
         and 1 < op.sequence_count < MOST_BALANCED
         and blocks <= _MOST_BALANCED_WAVES * multiprocessors
-        # The line of tiles is measured in 32 bits, even if query_start_loc is nonsense.
-        and (op.sequence_count + 1) * blocks * (tiles + RESTART_TILES) < 1 << 31
+        and blocks * (tiles + RESTART_TILES) < LONGEST_LINE
     ):
         teams = team_count(op.sequence_count, min(multiprocessors // team_size, SPLIT_TILES[-1]))
         # Where several teams share each sequence, all pay the overhead alike.

@@ -21,8 +21,8 @@ EXPAND = Schedule(rows=128, keys=128, warps=8, stages=3)
 PROJECT = Schedule(rows=32, keys=64, warps=4, stages=3)
 SCORES_DECODE = Schedule(rows=1, keys=64, warps=4, stages=3)
 SCORES_PREFILL = Schedule(rows=4, keys=64, warps=4, stages=3)
-# `keys` is the number of values that a warp merges at a time.
-MERGE = Schedule(rows=1, keys=2048, warps=4)
+# `keys` is the number of values that a program merges at a time.
+MERGE = Schedule(rows=1, keys=4096, warps=4)
 WRITE = Schedule(rows=4, keys=1, warps=4)
 SLOTS = Schedule(rows=256, keys=1, warps=4)
 RESOLVE = Schedule(rows=1, keys=2048, warps=8)
