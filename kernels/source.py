@@ -15,8 +15,7 @@ import jinja2
 from .specs import Spec
 from .triton_internals import gluon_imports
 
-# The merge takes the first of these that holds all of a row's splits.
-SPLIT_TILES = (4, 16, 32, 128)
+MOST_SPLITS = 128
 # A split tells the merge its block's number of rows and first row, its own number and the number of splits.
 SHARE_FIELDS = 4
 # The most sequences, padding included, among which a kernel balances its work.
@@ -42,8 +41,8 @@ _SKELETONS = jinja2.Environment(
 )
 _SKELETONS.filters["padded"] = padded
 _SKELETONS.globals.update(EXPANDED_TILE=EXPANDED_TILE, SHARE_FIELDS=SHARE_FIELDS, MOST_BALANCED=MOST_BALANCED)
-_SKELETONS.globals.update(FIXED_SPLITS=FIXED_SPLITS, FIXED_SPLIT_KEYS=FIXED_SPLIT_KEYS, LONGEST_LINE=LONGEST_LINE)
-_SKELETONS.globals.update(LOG2E=math.log2(math.e), LN2=math.log(2), SPLIT_TILES=SPLIT_TILES)
+_SKELETONS.globals.update(FIXED_SPLIT_KEYS=FIXED_SPLIT_KEYS, LONGEST_LINE=LONGEST_LINE)
+_SKELETONS.globals.update(LOG2E=math.log2(math.e), LN2=math.log(2), MOST_SPLITS=MOST_SPLITS)
 
 
 @dataclass(frozen=True, eq=False)

@@ -137,7 +137,6 @@ class MergeSpec(Spec):
     narrow: bool  # partial results are fp16 fractions of their peaks
     per_head: bool
     invariant: bool
-    rehearses: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)

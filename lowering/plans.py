@@ -5,7 +5,7 @@ import math
 from typing import NamedTuple
 
 from ..ir.attention import Attention
-from ..kernels.source import FIXED_SPLIT_KEYS, FIXED_SPLITS, LONGEST_LINE, MOST_BALANCED, SPLIT_TILES
+from ..kernels.source import FIXED_SPLIT_KEYS, FIXED_SPLITS, LONGEST_LINE, MOST_BALANCED, MOST_SPLITS
 from ..kernels.specs import AttentionSpec
 from . import operands
 from .schedules import ceil_div
@@ -47,7 +47,7 @@ def plan_for(op: Attention, spec: AttentionSpec, key_limit: int, multiprocessors
         and blocks <= _MOST_BALANCED_WAVES * multiprocessors
         and blocks * (tiles + RESTART_TILES) < LONGEST_LINE
     ):
-        teams = team_count(op.sequence_count, min(multiprocessors // team_size, SPLIT_TILES[-1]))
+        teams = team_count(op.sequence_count, min(multiprocessors // team_size, MOST_SPLITS))
         # Where several teams share each sequence, all pay the overhead alike.
         return Plan(blocks, team_size, teams=teams, overhead=RESTART_TILES * (teams < 4 * op.sequence_count))
     return Plan(blocks, programs, split_count(programs, tiles, multiprocessors))
@@ -72,4 +72,4 @@ def split_count(programs: int, tiles: int, multiprocessors: int) -> int:
         waves = ceil_div(programs * splits, multiprocessors)
         return waves * (ceil_div(tiles, splits) + OVERHEAD_TILES) + OVERHEAD_TILES * (splits > 1)
 
-    return min(range(1, max(1, min(SPLIT_TILES[-1], tiles, 4 * multiprocessors // programs)) + 1), key=duration)
+    return min(range(1, max(1, min(MOST_SPLITS, tiles, 4 * multiprocessors // programs)) + 1), key=duration)
