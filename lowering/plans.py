@@ -13,7 +13,7 @@ from .schedules import ceil_div
 # Starting and finishing a block takes about as long as this many tiles, and so does the merge.
 OVERHEAD_TILES = 3
 # Going on to another block costs more, because its first loads queue behind those of every other program.
-RESTART_TILES = 10
+RESTART_TILES = 8
 _LARGEST_TEAM = 8
 # With more blocks than this to a multiprocessor, the card's own scheduler evens them out.
 _MOST_BALANCED_WAVES = 16

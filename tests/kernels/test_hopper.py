@@ -62,6 +62,29 @@ def test_matches_the_oracle(case):
     assert all(torch.equal(Runner("triton")(op)[0], first[0]) for _ in range(5))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("scale", [3e-7, 0.37, 1.0, 127.9, 5000.3])
+def test_every_8_bit_code_is_widened(scale):
+    # Each sequence has one key, whose latent is then the result.
+    op, _ = attention_case(**V3 | dict(fp8=True, lengths=(1, 1), page_size=None), oracle=False)
+    codes = torch.arange(512).to(torch.uint8)
+    op.latent_cache[:, 0, :512] = torch.stack([codes.where(codes & 127 != 127, 0), codes])
+    op.latent_cache[:, 0, 512:528] = torch.full((4,), scale).view(torch.uint8)
+    out = Runner("triton")(op)[0].float()
+    want = op.latent_cache[0, 0, :512].view(torch.float8_e4m3fn).float() * scale
+    torch.testing.assert_close(out[0, 0], want.expand(64, -1), rtol=2**-8 + 2**-14, atol=0)
+    assert out[1].isnan().all()
+
+
+@pytest.mark.gpu
+def test_scores_that_keep_rising():
+    op, _ = attention_case(**V3 | dict(lengths=(20_000,) * 2, page_size=None), oracle=False)
+    op.q_rope.fill_(1)
+    op.rope_cache.add_(torch.linspace(0, 200, op.rope_cache.shape[1])[:, None])
+    want = dataclasses.replace(op, q=op.q.double(), q_rope=op.q_rope.double()).reference()
+    assert_attention(Runner("triton")(op), want, op.q.dtype)
+
+
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_picked_on_sm_90_alone(case):
     op, _ = attention_case(**V3 | case, oracle=False)
