@@ -17,6 +17,7 @@ from tests.runtime.helpers import DEVICES
 HUGE = 2**31 - 1
 READERS = {
     "dense": lambda: cases.attention_case((20, 40), [1, 3], oracle=False)[0],
+    "balanced": lambda: cases.attention_case((20, 90), [1, 3], oracle=False)[0],
     "expanded": lambda: cases.attention_case((20, 40), [1, 3], projected=(16, 16), form="expanded", oracle=False)[0],
     "sparse 8-bit": lambda: cases.attention_case((20, 40), [1, 3], selected=32, fp8=True, oracle=False)[0],
     "indexer 8-bit": lambda: cases.indexer_case((20, 40), [1, 3], fp8=True)[0],
@@ -49,7 +50,7 @@ def test_readers(runner, kind):
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", FULL_SIZE)
 def test_readers_at_full_size(kind):
-    op, _ = cases.attention_case((20, 100), [1, 3], 64, 512, 64, 64, torch.bfloat16, oracle=False, **FULL_SIZE[kind])
+    op, _ = cases.attention_case((20, 300), [1, 3], 64, 512, 64, 64, torch.bfloat16, oracle=False, **FULL_SIZE[kind])
     assert_named_or_contained(cases.Runner("triton"), op)
 
 
