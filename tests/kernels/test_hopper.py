@@ -67,6 +67,7 @@ def test_matches_the_oracle(case):
 def test_every_8_bit_code_is_widened(scale):
     # Each sequence has one key, whose latent is then the result.
     op, _ = attention_case(**V3 | dict(fp8=True, lengths=(1, 1), page_size=None), oracle=False)
+    op.q.zero_()
     codes = torch.arange(512).to(torch.uint8)
     op.latent_cache[:, 0, :512] = torch.stack([codes.where(codes & 127 != 127, 0), codes])
     op.latent_cache[:, 0, 512:528] = torch.full((4,), scale).view(torch.uint8)

@@ -163,7 +163,7 @@ def test_everything_together(mesh):
             twins.whole.rollback("a", 2)
             twins.sharded.rollback("a", 2)
     set_policy(mesh, Policy())
-    assert len(reports) == 1 and not reports[0].declined
+    assert len(reports) == 1 and not reports[0].declined, "\n".join(map(str, reports))
     assert reports[0].ops == {"moe": 1, "sparse_attention": 1, "indexer_topk": 1, "kv_update": 2}
 
 
