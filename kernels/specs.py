@@ -7,7 +7,7 @@ from typing import ClassVar, Literal
 #   sequence  sequence i is page i
 #   tiles     a block table whose pages hold whole tiles: one lookup a tile
 #   keys      any other block table: one lookup a key
-#   slots     a list of slots for each query
+#   slots     a contiguous list of slots for each query
 Addressing = Literal["sequence", "tiles", "keys", "slots"]
 
 

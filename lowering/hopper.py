@@ -55,7 +55,7 @@ def choose(
     if value is not None:
         return _prefill(op, rope, value) if whole_tiles else None
     small = op.sequence_count == 1 and op.q.shape[1] * op.q.shape[2] < LEAST_ROWS and not op.batch_invariant
-    if op.q.shape[3] not in (256, 512) or small:
+    if op.q.shape[3] not in ((512,) if packed else (256, 512)) or small:
         return None
     caches = {"content": op.cache} | ({} if rope is None else {"rope": rope})
     tiled = op.block_table is None or op.cache.shape[1] % TILE == 0

@@ -64,7 +64,7 @@ def _run_gathered(launcher: Launcher, op: SparseAttention, out: Tensor, lse: Ten
             piece,
             q=_one_query_each(piece.q),
             q_rope=None if piece.q_rope is None else _one_query_each(piece.q_rope),
-            block_table=slots.flatten(0, 1),
+            block_table=slots.flatten(0, 1).contiguous(),
             key_start=None,
             key_end=None if reach is None else _one_query_each(reach),
             query_start_loc=None,
