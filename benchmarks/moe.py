@@ -20,7 +20,7 @@ import latentc
 from . import timing
 from .models import V2_LITE
 
-TOKENS = (1, 32, 256, 4096)
+TOKENS = (1, 32, 4096)
 # Name: transformers' form, the backend, and Inductor's mode.
 CONTENDERS = {
     "latentc": ("grouped_mm", "latentc", None),

@@ -73,7 +73,7 @@ def measure(name: str, invariant: bool) -> timing.Job:
     except (ImportError, RuntimeError) as error:
         result["peer_absent"] = str(error).partition("\n")[0]
     yield
-    result |= {key: timing.replay_microseconds(graph) for key, graph in graphs.items()}
+    result |= timing.side_by_side(graphs)
     # FP8 products run at twice the rate.
     return result | {"peer": workload.peer_name, "flop": workload.flop / (1 + checker.selects), "bytes": workload.bytes}
 

@@ -30,6 +30,15 @@ def replay_microseconds(graph: torch.cuda.CUDAGraph) -> float:
     return 1e3 * triton.testing.do_bench(graph.replay, warmup=20, rep=100, return_mode="median")
 
 
+def side_by_side(graphs: dict[str, torch.cuda.CUDAGraph], rounds: int = 5) -> dict[str, float]:
+    """Like `replay_microseconds`, but in turns. A card slows as it heats, which would favour whichever went first."""
+    times: dict[str, list[float]] = {name: [] for name in graphs}
+    for _ in range(rounds):
+        for name, graph in graphs.items():
+            times[name] += triton.testing.do_bench(graph.replay, warmup=5, rep=25, return_mode="all")
+    return {name: 1e3 * statistics.median(each) for name, each in times.items()}
+
+
 def wall_milliseconds(call: Callable[[], Any], repeats: int) -> float:
     """The median of whole calls, host work included."""
     times = []

@@ -176,15 +176,21 @@ def indexer_prefill(queries: int, context: int) -> Workload:
     return Workload(op, "DeepGEMM + torch.topk", peer, 2 * int(ends.sum()) * INDEX_HEADS * INDEX_WIDTH, op.q.nbytes)
 
 
-def prefill(tokens: int, heads: int) -> Workload:
-    """Both sides start from the latent, so both pay for expanding it."""
-    q, cache = _normal(1, tokens, heads, 128 + ROPE), _normal(1, tokens, LATENT + ROPE)
+def projected(queries: int, heads: int, context: int) -> tuple[MlaAttention, Tensor, Tensor, Tensor]:
+    """Causal attention with its up-projections, and the queries, cache and weight that it holds views of."""
+    q, cache = _normal(1, queries, heads, 128 + ROPE), _normal(1, context, LATENT + ROPE)
     weight = _normal(heads, 256, LATENT) / LATENT**0.5
     op = MlaAttention(
         q=q[..., :128], q_rope=q[..., 128:], latent_cache=cache[..., :LATENT], rope_cache=cache[..., LATENT:],
         scale=SCALE, key_weight=weight[:, :128], value_weight=weight[:, 128:],
-        key_end=_causal_ends(torch.tensor([tokens], device="cuda"), tokens),
+        key_end=_causal_ends(torch.tensor([context], device="cuda"), queries),
     )  # fmt: skip
+    return op, q, cache, weight
+
+
+def prefill(tokens: int, heads: int) -> Workload:
+    """Both sides start from the latent, so both pay for expanding it."""
+    op, q, cache, weight = projected(tokens, heads, tokens)
 
     def peer() -> Callable[[], Tensor]:
         def expand() -> Tensor:

@@ -1,4 +1,4 @@
-"""Multiply-adds per head of each way to run an attention, and the choices that follow from them."""
+"""The cost per head of each way to run an attention, and the choices that follow from it."""
 
 import functools
 from collections.abc import Callable
@@ -12,8 +12,22 @@ from ..ir.attention import Attention
 QUERIES, KEYS, SELECTED = sympy.symbols("q s k", positive=True)
 # A key gathered for one head feeds one row of a product, so memory traffic sets its price, not arithmetic.
 _PER_HEAD_GATHER_PENALTY = 64
-# The gathering kernel reaches about two thirds of the prefill kernel's rate.
-_GATHER_PENALTY = sympy.Rational(3, 2)
+
+
+class Prices(NamedTuple):
+    """The time of a multiply-add in each kind of work. Whole numbers, so that symbolic sizes can be compared."""
+
+    expansion: int
+    expanded: int
+    masked: int
+    absorption: int
+    absorbed: int
+    gathered: int
+
+
+EQUAL = Prices(1, 1, 1, 1, 1, 1)
+# In tenths of a femtosecond, as `benchmarks/costs.py` fits them on an H200.
+MEASURED = Prices(expansion=50, expanded=32, masked=38, absorption=55, absorbed=32, gathered=35)
 
 
 class Widths(NamedTuple):
@@ -35,25 +49,30 @@ def _causal_pairs() -> sympy.Expr:
     return QUERIES * KEYS - QUERIES * (QUERIES - 1) / 2
 
 
-def expanded_cost(widths: Widths) -> sympy.Expr:
-    return KEYS * widths.projection + _causal_pairs() * (widths.content + widths.rope + widths.value)
+def expanded_cost(widths: Widths, prices: Prices, sparse: bool = False) -> sympy.Expr:
+    attention = _causal_pairs() * (widths.content + widths.rope + widths.value)
+    return prices.expansion * KEYS * widths.projection + (prices.masked if sparse else prices.expanded) * attention
 
 
-def absorbed_cost(widths: Widths, pairs: sympy.Expr | None = None) -> sympy.Expr:
-    pairs = _causal_pairs() if pairs is None else pairs
-    return QUERIES * widths.projection + pairs * (2 * widths.latent + widths.rope)
+def absorbed_cost(widths: Widths, prices: Prices, sparse: bool = False) -> sympy.Expr:
+    pairs = prices.gathered * QUERIES * SELECTED if sparse else prices.absorbed * _causal_pairs()
+    return prices.absorption * QUERIES * widths.projection + pairs * (2 * widths.latent + widths.rope)
 
 
-def crossover(widths: Widths) -> sympy.Expr:
+def _saving(widths: Widths, prices: Prices, sparse: bool = False) -> sympy.Expr:
+    return expanded_cost(widths, prices, sparse) - absorbed_cost(widths, prices, sparse)
+
+
+def crossover(widths: Widths, prices: Prices = EQUAL) -> sympy.Expr:
     """The number of queries from which expanding is cheaper, in a long context."""
-    per_key = sympy.diff(expanded_cost(widths) - absorbed_cost(widths), KEYS)
+    per_key = sympy.diff(_saving(widths, prices), KEYS)
     return min((root for root in sympy.solve(per_key, QUERIES)), default=sympy.oo)
 
 
 @functools.cache
 def _saving_by_absorbing(widths: Widths) -> Callable[[Any, Any], Any]:
     # Doubled, it has integer coefficients and takes symbolic sizes as well as numbers.
-    saving = sympy.collect(sympy.expand(2 * (expanded_cost(widths) - absorbed_cost(widths))), KEYS)
+    saving = sympy.collect(sympy.expand(2 * _saving(widths, MEASURED)), KEYS)
     return sympy.lambdify((QUERIES, KEYS), saving)
 
 
@@ -79,7 +98,7 @@ def _saving_by_gathering(widths: Widths, per_head: bool) -> Callable[[int, int, 
         # A tile of the dense kernel costs the same however few of its 64 rows are queries.
         saving = _causal_pairs() + 64 * KEYS - _PER_HEAD_GATHER_PENALTY * QUERIES * SELECTED
     else:
-        saving = expanded_cost(widths) - absorbed_cost(widths, _GATHER_PENALTY * QUERIES * SELECTED)
+        saving = _saving(widths, MEASURED, sparse=True)
     return sympy.lambdify((QUERIES, KEYS, SELECTED), saving)
 
 

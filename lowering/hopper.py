@@ -17,8 +17,6 @@ from ..kernels.triton_internals import gluon_obstacle, tile_descriptor
 from .operands import expanded_rows
 
 TILE = 64
-# One sequence gives each program only a few tiles. With fewer rows than this, the portable kernel's shorter start wins.
-LEAST_ROWS = 17
 LATENT = Schedule(rows=TILE, keys=TILE, stages=3)
 # Of an accumulating thread. The scoring thread gets what two of them leave of 504.
 REGISTERS = 160
@@ -54,8 +52,7 @@ def choose(
         return None
     if value is not None:
         return _prefill(op, rope, value) if whole_tiles else None
-    small = op.sequence_count == 1 and op.q.shape[1] * op.q.shape[2] < LEAST_ROWS and not op.batch_invariant
-    if op.q.shape[3] not in ((512,) if packed else (256, 512)) or small:
+    if op.q.shape[3] not in ((512,) if packed else (256, 512)):
         return None
     caches = {"content": op.cache} | ({} if rope is None else {"rope": rope})
     tiled = op.block_table is None or op.cache.shape[1] % TILE == 0

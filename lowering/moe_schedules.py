@@ -25,8 +25,8 @@ def tiling(rows: int, columns: int, depth: int, warps: int, stages: int) -> Tili
 
 
 # For Hopper, in bf16 at DeepSeek-V2-Lite's sizes. `benchmarks/moe_tiles.py` times the alternatives.
-FEW_PAIRS = Plan(32, tiling(16, 32, 128, 4, 4), tiling(16, 32, 128, 4, 5))
-SCANNED = Plan(256, tiling(16, 64, 128, 4, 3), tiling(16, 128, 128, 4, 3))
+FEW_PAIRS = Plan(32, tiling(16, 32, 128, 4, 4), tiling(16, 64, 128, 4, 4))
+SCANNED = Plan(256, tiling(16, 32, 128, 4, 4), tiling(16, 64, 128, 4, 4))
 SHORT_RUNS = Plan(0, tiling(64, 64, 64, 4, 4), tiling(64, 128, 64, 4, 4))
 LONG_RUNS = Plan(0, tiling(128, 128, 64, 8, 4), tiling(128, 256, 64, 8, 4))
 SORT = Schedule(rows=1, keys=4096, warps=8)
