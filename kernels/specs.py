@@ -115,9 +115,6 @@ class HopperLatentSpec(AttentionSpec):
     gluon = True
 
     bulk_copies: bool  # whole tiles by TMA, rather than row by row
-    registers: int  # of an accumulating thread
-    handover: int = 2
-    slack: int = 6
 
 
 @dataclass(frozen=True, kw_only=True)

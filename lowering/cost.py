@@ -27,7 +27,7 @@ class Prices(NamedTuple):
 
 EQUAL = Prices(1, 1, 1, 1, 1, 1)
 # In tenths of a femtosecond, as `benchmarks/costs.py` fits them on an H200.
-MEASURED = Prices(expansion=50, expanded=32, masked=38, absorption=55, absorbed=32, gathered=35)
+MEASURED = Prices(expansion=46, expanded=32, masked=39, absorption=174, absorbed=26, gathered=25)
 
 
 class Widths(NamedTuple):

@@ -18,8 +18,8 @@ from .operands import expanded_rows
 
 TILE = 64
 LATENT = Schedule(rows=TILE, keys=TILE, stages=3)
-# Of an accumulating thread. The scoring thread gets what two of them leave of 504.
-REGISTERS = 160
+# One sequence of few rows gives each program only a few tiles, and then the portable skeleton's quicker start wins.
+LONE = Schedule(rows=16, keys=TILE, warps=8, stages=3)
 PREFILL = Schedule(rows=128, keys=EXPANDED_TILE, stages=2)
 
 
@@ -54,10 +54,12 @@ def choose(
         return _prefill(op, rope, value) if whole_tiles else None
     if op.q.shape[3] not in ((512,) if packed else (256, 512)):
         return None
+    if op.sequence_count == 1 and op.q.shape[1] * op.q.shape[2] <= LONE.rows and not (packed or op.batch_invariant):
+        return LONE, PORTABLE
     caches = {"content": op.cache} | ({} if rope is None else {"rope": rope})
     tiled = op.block_table is None or op.cache.shape[1] % TILE == 0
     if packed or slots or not tiled or not all(map(_is_one_matrix, caches.values())):
-        return LATENT, Variant(functools.partial(HopperLatentSpec, bulk_copies=False, registers=REGISTERS), {})
+        return LATENT, Variant(functools.partial(HopperLatentSpec, bulk_copies=False), {})
 
     arguments: Arguments = {}
     for name, cache in caches.items():
@@ -69,7 +71,7 @@ def choose(
             f"{name}_tiles": tile_descriptor(cache, shape, cache.stride(1), tile),
             f"{name}_page_rows": page_rows,
         }
-    spec = functools.partial(HopperLatentSpec, bulk_copies=True, registers=REGISTERS)
+    spec = functools.partial(HopperLatentSpec, bulk_copies=True)
     return LATENT, Variant(spec, arguments)
 
 
