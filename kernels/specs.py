@@ -150,7 +150,7 @@ class ExpandSpec(ComputeSpec):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ProjectSpec(ComputeSpec):
+class ProjectHeadsSpec(ComputeSpec):
     """`schedule.keys` is a tile's number of output columns."""
 
     skeleton = "project_heads"

@@ -11,7 +11,7 @@ from ..ir import formats
 from ..ir.attention import Attention, MlaAttention, SparseAttention
 from ..kernels.launchers import Launcher, needs_wide_offsets, strided
 from ..kernels.source import padded
-from ..kernels.specs import ExpandSpec, ProjectSpec, Schedule
+from ..kernels.specs import ExpandSpec, ProjectHeadsSpec, Schedule
 from . import cost, operands, plans, schedules
 from .attention_kernel import launch_attention
 from .schedules import ceil_div
@@ -38,10 +38,10 @@ def run_absorbed(
     attend: Callable[[Launcher, AttentionT, Tensor, Tensor], None],
 ) -> None:
     """Applies the projections to the queries and the output, around `attend`."""
-    sparse = isinstance(op, SparseAttention)
     bytes_per_value = 0 if op.key_weight is None else op.q.itemsize
     if op.batch_invariant:
-        bytes_per_value = op.q.itemsize * plans.fixed_split_count(op.indices.shape[2] if sparse else op.key_limit)
+        keys = op.indices.shape[2] if isinstance(op, SparseAttention) else op.key_limit
+        bytes_per_value = op.q.itemsize * plans.fixed_split_count(keys)
     bytes_per_query = op.q.shape[2] * op.latent_width * bytes_per_value
     for piece, (piece_out, piece_lse) in operands.within_budget(op, bytes_per_query, out, lse):
         if op.key_weight is None or op.value_weight is None:
@@ -62,8 +62,8 @@ def _project_heads(launcher: Launcher, op: Attention, source: Tensor, weight: Te
         return
     (heads, rows, inputs), outputs = source.shape, out.shape[2]
     arguments = strided("source", source, "htc") | strided("weight", weight, "hcn") | strided("out", out, "ht")
-    spec = ProjectSpec(
-        schedule=schedules.PROJECT,
+    spec = ProjectHeadsSpec(
+        schedule=schedules.PROJECT_HEADS,
         wide=needs_wide_offsets(arguments),
         **operands.precision(source.dtype),
         inputs=inputs,

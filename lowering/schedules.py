@@ -18,7 +18,7 @@ DECODE = {
 PREFILL = Schedule(rows=128, keys=64, warps=8, stages=3, interior_loop=True)
 GATHER_PER_HEAD = Schedule(rows=16, keys=64, warps=4, stages=3)
 EXPAND = Schedule(rows=128, keys=128, warps=8, stages=3)
-PROJECT = Schedule(rows=32, keys=64, warps=4, stages=3)
+PROJECT_HEADS = Schedule(rows=32, keys=64, warps=4, stages=3)
 SCORES_DECODE = Schedule(rows=1, keys=64, warps=4, stages=3)
 SCORES_PREFILL = Schedule(rows=4, keys=64, warps=4, stages=3)
 MERGE = Schedule(rows=1, keys=1, warps=4)

@@ -4,8 +4,12 @@ import dataclasses
 
 import pytest
 import torch
+import transformers
 
+from latentc.ir import MlaAttention, Moe
 from latentc.lowering.operands import restrict
+from latentc.testing import Rewritten
+from tests import families
 from tests.cases import assert_attention, attention_case, indexer_case
 from tests.parallel.moe_cases import moe_case
 
@@ -68,3 +72,17 @@ def test_the_expanded_form_is_refused(runner):
     op, _ = attention_case(projected=(32, 24), form="expanded", oracle=False)
     with pytest.raises(ValueError, match="takes the absorbed form"):
         runner(dataclasses.replace(op, batch_invariant=True))
+
+
+def test_the_option_frees_a_models_logits_from_its_batch_mates():
+    model = families.build("deepseek_v2", num_hidden_layers=1, first_k_dense_replace=0)
+    compiled = Rewritten(model, options={"kernels": "interpret", "batch_invariant": True})
+
+    def last_rows_logits(mates_padding):
+        ids, mask = families.prompt(2, 150, mates_padding)
+        cache = families.cache_argument(model, transformers.DynamicCache(config=model.config))
+        model(ids[:, :-1], attention_mask=mask[:, :-1], **cache)
+        return compiled(ids[:, -1:], attention_mask=mask, **cache).logits[1]
+
+    assert torch.equal(last_rows_logits(2), last_rows_logits(140))
+    assert [call["batch_invariant"] for kind in (MlaAttention, Moe) for call in compiled.calls(kind)] == [True, True]

@@ -60,6 +60,7 @@ SMALLEST_ARCH = {
     "fp32, 1 head": attention(heads=1, dtype=torch.float32),
     "fp32, additive mask": attention(latent=32, rope=16, dtype=torch.float32, mask="additive", queries=2),
     "ragged": attention(queries=[3], heads=16),
+    "batch-invariant": lambda: dataclasses.replace(attention(projected=(128, 128))(), batch_invariant=True),
     "prefill, 192+64 and 256": attention(**PREFILL | dict(projected=(192, 256)), fp8=True, mask="bool"),
     "sparse by masking": attention(**PREFILL, selected=64),
     "sparse per head": attention(per_head=(192, 128), selected=64, mask="additive"),
