@@ -1,6 +1,7 @@
 """Every use of torch's private API. It lives in the lowest layer so that all the others can import it."""
 
 import contextlib
+import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -151,6 +152,13 @@ def keep_in_memory() -> Any:
     from torch._inductor import inductor_prims
 
     return inductor_prims.force_stride_order
+
+
+def settle_triton_cache(device: torch.device) -> None:
+    """Chooses the folder now that Inductor would choose, for the whole process, at its first kernel."""
+    from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
+
+    os.environ.setdefault("TRITON_CACHE_DIR", triton_cache_dir(device.index or 0))
 
 
 def reset_inductor() -> None:

@@ -70,6 +70,17 @@ def cross_compile(function: Any, arch: int, arguments: dict[str, Any], options: 
     return triton.compile(source_class(function, signature, constants, attributes), target, vars(parsed))
 
 
+def builder_for_launch() -> Any:
+    """Like `cross_compile`, and it also builds the C stub that launches the kernel. It may run on any thread."""
+    stub = triton.runtime.driver.active.launcher_cls
+
+    def build(*args: Any) -> None:
+        binary = cross_compile(*args)
+        stub(binary.src, binary.metadata)
+
+    return build
+
+
 def interpret(function: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> None:
     tensors = [value for value in arguments.values() if isinstance(value, torch.Tensor)]
     if gluon_obstacle() is None:

@@ -1,5 +1,6 @@
 """The `torch.compile` backend."""
 
+import contextlib
 import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -10,6 +11,7 @@ from torch import fx
 
 from .inductor import compile_graph
 from .ir import torch_internals as internals
+from .lowering.prebuild import building_kernels
 from .options import Options
 from .passes import Declined
 from .report import Report, publish
@@ -54,7 +56,8 @@ class Backend:
         # Whoever sets one of Inductor's own options for CUDA graphs gets Inductor's.
         own_graphs = settings.get("triton.cudagraphs") and not any("cudagraph" in name for name in parsed.inductor)
         step = plain_step(module.graph) if own_graphs and report.rewrites else None
-        compiled = compile_graph(module, inputs, settings | ({"triton.cudagraphs": False} if step else {}))
+        with building_kernels(module.graph) if report.rewrites else contextlib.nullcontext():
+            compiled = compile_graph(module, inputs, settings | ({"triton.cudagraphs": False} if step else {}))
         compiled = CapturedStep(compiled, step) if step else compiled
         # Only now: Inductor may send Dynamo back to trace the same frame again.
         publish(report)

@@ -27,8 +27,11 @@ class Preview:
         if needs_float64(self._op):
             return ()
         recorder = RecordingLauncher(target or self.target)
-        run_with(self._op, recorder)
+        self.run(recorder)
         return tuple(dict.fromkeys(launch.kernel for launch in recorder.launches))
+
+    def run(self, launcher: RecordingLauncher) -> None:
+        run_with(self._op, launcher)
 
     def notes(self, target: Target | None = None) -> list[str]:
         """Why an attention cannot have the fastest schedules."""

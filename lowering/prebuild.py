@@ -1,0 +1,49 @@
+"""Builds a graph's kernels while Inductor compiles the rest, so that the first call finds them in Triton's cache."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+from torch import fx
+
+from ..ir import Op, op_class
+from ..ir.op import named_arguments
+from ..ir.torch_internals import settle_triton_cache
+from ..ir.verifier import nodes_of
+from ..kernels import binary_cache, triton_internals
+from ..kernels.launchers import Arguments, Grid, RecordingLauncher
+from ..kernels.source import Kernel
+from ..kernels.targets import Target
+from .preview import Preview
+
+
+class _Builder(RecordingLauncher):
+    def __init__(self, target: Target, threads: ThreadPoolExecutor, started: set[Kernel]) -> None:
+        super().__init__(target)
+        self._threads, self._started = threads, started
+
+    def _run(self, kernel: Kernel, grid: Grid, arguments: Arguments) -> None:
+        if kernel not in self._started:
+            self._started.add(kernel)
+            # Nobody reads the outcome: a build that fails here fails again at its launch, which handles it.
+            build = triton_internals.builder_for_launch()
+            self._threads.submit(build, kernel.function, self.target.arch, arguments, kernel.options)
+
+
+@contextlib.contextmanager
+def building_kernels(graph: fx.Graph) -> Iterator[None]:
+    """For a lowered graph. The builds have ended when the block does."""
+    started: set[Kernel] = set()
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1), "latentc") as threads:
+        for node in nodes_of(graph, Op):
+            kind, given = op_class(node), named_arguments(node)
+            if kind is not None and given.get("kernels") == "triton":
+                binary_cache.install()
+                op = kind(**fx.map_arg(given, lambda node: node.meta.get("val", node.meta.get("example_value"))))
+                settle_triton_cache(op.device)
+                # Sizes may be unknown, or refused by a lowering. Then the call itself builds, or raises.
+                with contextlib.suppress(Exception):
+                    preview = Preview(op)
+                    preview.run(_Builder(preview.target, threads, started))
+        yield
