@@ -63,7 +63,8 @@ def _rewrite(site: Site, writes: Writes, context: Context, sparse: bool) -> None
             if selection is None or isinstance(decline, BetterDense):
                 raise
             roles, out = emit_over_heads(build, attention, selection)
-            if not isinstance(decline, ExpandedCache) and resembles_mla(site, writes):
+            # What lies before a cache write is no longer this attention's projection.
+            if not isinstance(decline, ExpandedCache) and resembles_mla(site):
                 context.declined.append(Declined.at(site.result, "up-projection", str(decline)))
         if attention.feature != whole.feature:
             out = build.constant_pad_nd(out, [0, size_of(whole.feature) - size_of(attention.feature)])

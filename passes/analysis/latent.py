@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import sympy
 
+from ...ir import op_class
 from ..graph import Decline, op_name
 from .access import ZERO, Access, Axis, Gain, Index
 from .arithmetic import scaled
@@ -82,7 +83,9 @@ def find_latent(tracer: Tracer, attention: SoftmaxAttention) -> Latent:
 
 def _why_not_projected(values: Access) -> Decline:
     name = op_name(values.node)
-    if name in CONCATENATIONS | GATHERS or name.endswith("_") or values.node.op == "placeholder":
+    # Our own ops on the way gather a cache's shards or decode its pages.
+    ours = op_class(values.node.all_input_nodes[0] if name == "getitem" else values.node)
+    if name in CONCATENATIONS | GATHERS or name.endswith("_") or values.node.op == "placeholder" or ours:
         return ExpandedCache("it gets expanded keys and values, from its cache or across a graph break, not the latent")
     if name in VIEWS - {"getitem"} or name in CONTRACTIONS:
         return Decline(

@@ -14,7 +14,7 @@ from .views import CONCATENATIONS, VIEWS
 _SEARCH_LIMIT = 200
 
 
-def resembles_mla(site: Site, writes: Writes) -> bool:
+def resembles_mla(site: Site, writes: Writes | None = None) -> bool:
     """Whether a declined attention deserves a warning.
 
     Its keys hold a part that heads share, or its keys and values come from one narrow input of their own.

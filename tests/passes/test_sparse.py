@@ -4,9 +4,21 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from latentc.ir import IndexerTopk, KvUpdate, RankSelection, SparseAttention
+from latentc.ir import IndexerTopk, KvUpdate, Materialise, RankSelection, SparseAttention
 from latentc.testing import Rewritten, check_rewrite
-from tests.passes.programs import B, H, Q, S, assert_declines, assert_matches, causal, operands, sdpa
+from tests.passes.programs import (
+    B,
+    H,
+    Q,
+    S,
+    assert_declines,
+    assert_matches,
+    causal,
+    expand,
+    operands,
+    sdpa,
+    split_heads,
+)
 
 HEADS, WIDTH, K = 16, 8, 4
 LOWEST = torch.finfo(torch.float32).min
@@ -160,6 +172,26 @@ def test_keys_and_values_stored_per_head():
 
     args = torch.randint(S, (B, Q, K)), torch.randn(B, H, Q, 24), torch.randn(B, H, S, 24), torch.randn(B, H, S, 16)
     assert assert_matches(attend, *args, ops=SPARSE).calls(SparseAttention)[0]["value_cache"] is not None
+
+
+@pytest.mark.parametrize(
+    "read", [lambda cache: cache, lambda cache: cache.tanh(), lambda cache: Materialise.overload(cache)]
+)
+def test_a_cache_of_expanded_keys_is_no_fault_of_the_up_projection(read):
+    def attend(indices, keys, values, q, *rest):
+        keys[:, :, 1:], values[:, :, 1:] = (part[:, :, 1:] for part in expand(*rest))
+        return F.scaled_dot_product_attention(q, read(keys), read(values), true_at(indices))
+
+    args = torch.randint(S, (B, Q, K)), torch.randn(B, H, S, 24), torch.randn(B, H, S, 24), *operands()
+    rewritten = check_rewrite(attend, *args)
+    assert rewritten.ops["sparse_attention"] == 1 and not rewritten.declined
+
+
+def test_a_selection_over_a_nonlinear_up_projection_is_lowered_per_head_and_says_so():
+    def attend(indices, q, latent, rope, weight):
+        return F.scaled_dot_product_attention(q, *split_heads(F.linear(latent, weight).relu(), rope), true_at(indices))
+
+    assert_declines(attend, torch.randint(S, (B, Q, K)), *operands(), reason="relu", ops=SPARSE)
 
 
 def few_visible():
