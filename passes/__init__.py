@@ -33,6 +33,7 @@ PIPELINE: tuple[Pass, ...] = (
     mask_bounds,
     *parallel.LATE_PASSES,
     *paging.PASSES,
+    fusion.fold_searches,
     protect_searchsorted,
     share_metadata,
     merge_cache_writes,

@@ -73,7 +73,7 @@ class KeyRanges:
         sides = [self._tracer.argument(access, argument) for argument in access.node.args]
         if name not in _ORDERS:
             return self._take_segment(*sides) or self._take_segment(*reversed(sides))
-        left, right = (_linear(self._tracer, side, self._key) for side in sides)
+        left, right = (linear_form(self._tracer, side, self._key) for side in sides)
         if left is None or right is None:
             return False
         left_is_smaller, strict = _ORDERS[name]
@@ -136,7 +136,7 @@ class KeyRanges:
         return True
 
 
-def _linear(tracer: Tracer, operand: Any, key: Sequence[Axis]) -> Linear | None:
+def linear_form(tracer: Tracer, operand: Any, key: Sequence[Axis]) -> Linear | None:
     if not isinstance(operand, Access):
         return Linear.number(number(operand)) if number(operand).is_integer else None
     access = tracer.look(operand)
@@ -149,7 +149,7 @@ def _linear(tracer: Tracer, operand: Any, key: Sequence[Axis]) -> Linear | None:
     name = tracer.computed_by(access)
     given = arguments(access.node) if name else {}
     if name in ("add", "sub", "rsub") and given["alpha"] == 1:
-        first, second = (_linear(tracer, tracer.argument(access, given[side]), key) for side in ("self", "other"))
+        first, second = (linear_form(tracer, tracer.argument(access, given[side]), key) for side in ("self", "other"))
         if first is not None and second is not None:
             return second.plus(first, -1) if name == "rsub" else first.plus(second, 1 if name == "add" else -1)
     return None

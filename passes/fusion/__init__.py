@@ -2,6 +2,7 @@
 
 from ..manager import Pass
 from .batch_counters import batch_counters
+from .fold_searches import fold_searches as fold_searches
 from .fuse_cache_writes import fuse_cache_writes
 from .join_reshapes import join_reshapes
 from .merge_projections import merge_projections

@@ -147,13 +147,27 @@ def test_reshapes_that_copy_or_are_written_keep_their_meaning():
     check_rewrite(beside_a_write(step), torch.randn(4, 6), tolerance=0)
 
 
+@pytest.mark.parametrize("settings", [{}, {"right": True, "out_int32": True}, {"side": "right"}])
+@pytest.mark.parametrize(("stride", "searches"), [(1, 0), (2, 1)])
+def test_a_search_in_consecutive_integers_is_arithmetic(stride, searches, settings):
+    def step(starts, sought):
+        ordered = torch.arange(-4, 9, stride) + starts + 1
+        starts.add_(5)
+        return torch.searchsorted(ordered, sought, **settings)
+
+    sought = torch.tensor([-(2**63), *range(-9, 16), 2**63 - 1]).repeat(2, 1)
+    rewritten = check_rewrite(beside_a_write(step), torch.tensor([[3], [-2]]), sought, tolerance=0)
+    assert targets(rewritten).count("searchsorted") == searches
+
+
 @needs_latent
-def test_a_paged_indexer_needs_no_mask():
+def test_a_paged_indexer_needs_no_mask_or_search():
     model = model_of("deepseek_v32", num_hidden_layers=1)
     cache, rewritten = latentc.PagedCache(model, 64, 32, page_size=16), Rewritten(model)
     for forward, count in ((model, 11), (rewritten, 1)):
         forward(torch.tensor([tokens(count, 0)]), **families.cache_argument(model, cache))
     assert [call.get("mask") for call in rewritten.calls(IndexerTopk)] == [None]
+    assert not {"searchsorted", "rank_selection"} & set(targets(rewritten))
 
 
 @pytest.fixture
