@@ -8,13 +8,34 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 AHEAD, BEHIND = "#2a6fb0", "#c8762b"
+MODELS = {
+    "E1": "V2-Lite decode, 32 x 4K",
+    "E2": "V2-Lite decode, 1 x 32K",
+    "E3": "V3 decode, 8 x 8K",
+    "E4": "V3.2 decode, 4 x 16K",
+    "E5": "V3.2 prefill, 8K (against eager)",
+}
+KERNELS = {
+    "D1": "decode, 16 heads",
+    "D2": "decode, one sequence",
+    "D3": "decode, uneven lengths",
+    "D4": "decode, 64 heads",
+    "D5": "decode, 128 heads",
+    "D6": "decode, 128 heads, 2 tokens",
+    "S1": "sparse 8-bit decode",
+    "S2": "sparse 8-bit decode, 8 queries",
+    "S3": "sparse prefill",
+    "I1": "indexer decode (DeepGEMM)",
+    "I2": "indexer prefill (DeepGEMM)",
+    "P1": "causal prefill (cuDNN)",
+}
 
 
 def draw(axes: Axes, title: str, speeds: dict[str, float]) -> None:
     bars = axes.barh(list(speeds), list(speeds.values()), color=[AHEAD if s >= 1 else BEHIND for s in speeds.values()])
     axes.bar_label(bars, fmt="%.2fx", padding=3, bbox={"facecolor": "white", "edgecolor": "none", "pad": 0.5})
     axes.axvline(1, color="black", linewidth=0.8, zorder=0)
-    axes.set(title=title, xlabel="speed, as a multiple of the peer's", xlim=(0, 1.2 * max(speeds.values())))
+    axes.set(title=title, xlabel="speed, as a multiple of the peer's", xlim=(0, 1.2 * max([1, *speeds.values()])))
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
 
@@ -26,16 +47,20 @@ def main() -> None:
     paths = parser.parse_args()
     ops, models = (json.loads(path.read_text()) for path in (paths.ops, paths.models))
     steps = {
-        f"{name}, {peer}": result["ms"] / backends["latentc"]["ms"]
+        MODELS[name]: backends[peer]["ms"] / backends["latentc"]["ms"]
         for name, backends in models["results"].items()
-        for peer, result in backends.items()
-        if peer != "latentc" and "ms" in result and "ms" in backends["latentc"]
+        for peer in ("inductor", "eager")
+        if name in MODELS and peer in backends
     }
-    kernels = {f"{name}, {r['peer']}": r["peer_us"] / r["us"] for name, r in ops["results"].items() if "peer_us" in r}
-    figure = Figure(figsize=(10, 4), layout="constrained")
+    kernels = {
+        KERNELS[name]: result["peer_us"] / result["us"]
+        for name, result in ops["results"].items()
+        if name in KERNELS and "peer_us" in result
+    }
+    figure = Figure(figsize=(11, 4), layout="constrained")
     left, right = figure.subplots(1, 2)
-    draw(left, "Whole models", steps)
-    draw(right, "Kernels", kernels)
+    draw(left, "Whole models, against Inductor", steps)
+    draw(right, "Kernels, against FlashMLA", kernels)
     figure.suptitle(models["machine"], fontsize=9)
     figure.savefig(paths.chart, metadata={"Date": None} if paths.chart.suffix == ".svg" else None)
 

@@ -224,16 +224,16 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "I2": partial(indexer_prefill, 4096, 32768),
     "P1": partial(prefill, 8192, 128),
 }
-# Shapes between those, on which nothing is tuned.
+# Shapes between those.
 BETWEEN: dict[str, Callable[[], Workload]] = {
-    "B1": partial(decode, 3, 128, 8192),
-    "B2": partial(decode, 48, 128, 4096),
-    "B3": partial(decode, 48, 40, 16384, uneven=True),
-    "B4": partial(decode, 48, 16, 500),
-    "B5": partial(decode, 3, 128, 500),
-    "B6": partial(decode, 3, 40, 100_000),
-    "B7": partial(decode, 48, 64, 4096, latent=256),
-    "B8": partial(decode, 48, 128, 4096, page_size=16),
-    "B9": partial(sparse_decode, 48, 128, 100_032),
-    "B10": partial(indexer_decode, 3, 100_032),
+    "K1": partial(decode, 3, 128, 8192),
+    "K2": partial(decode, 48, 128, 4096),
+    "K3": partial(decode, 48, 40, 16384, uneven=True),
+    "K4": partial(decode, 48, 16, 500),
+    "K5": partial(decode, 3, 128, 500),
+    "K6": partial(decode, 3, 40, 100_000),
+    "K7": partial(decode, 48, 64, 4096, latent=256),
+    "K8": partial(decode, 48, 128, 4096, page_size=16),
+    "K9": partial(sparse_decode, 48, 128, 100_032),
+    "K10": partial(indexer_decode, 3, 100_032),
 }
