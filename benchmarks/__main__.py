@@ -1,4 +1,4 @@
-"""Checks and times every kernel and model workload beside its peers, and draws the chart: python -m benchmarks [folder]"""
+"""Checks and times every kernel and model beside its peers, and draws the chart: python -m benchmarks [folder]"""
 
 import argparse
 import subprocess
