@@ -56,6 +56,13 @@ def outside_dynamo_tracing() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def sparing_other_threads() -> Iterator[None]:
+    """On torch 2.11, a compiled function raises while any thread traces. With this it runs eagerly for that time."""
+    with torch._dynamo.config.patch(error_on_nested_fx_trace=False):
+        yield
+
+
 def process_group_named(name: Any) -> Any:
     """The lookup that torch's functional collectives use."""
     return torch.distributed.distributed_c10d._resolve_process_group(name)

@@ -37,6 +37,7 @@ _warned: set[Declined] = set()
 class Backend:
     __name__ = NAME
 
+    @internals.sparing_other_threads()
     def __call__(
         self,
         module: fx.GraphModule,

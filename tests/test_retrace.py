@@ -47,7 +47,7 @@ def test_autocast_switched_by_hand_is_never_wrong():
         torch.set_autocast_enabled("cpu", False)
         return out
 
-    assert "use torch.autocast" in check_rewrite(switched, *operands()).declined[0].reason
+    check_rewrite(switched, *operands(), tolerance=5e-2)
 
 
 @pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)

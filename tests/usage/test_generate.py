@@ -85,7 +85,7 @@ def test_compile_config_with_chunked_prefill_under_inference_mode(inductor_setti
 
 
 def test_autocast_is_as_close_to_fp32_as_eagers():
-    model = build("deepseek_v2")
+    model = build(DENSE)
     settings = dict(max_new_tokens=2, output_logits=True, return_dict_in_generate=True)
     right = generate(model, **settings)
     with latentc.record() as reports, torch.autocast("cpu", torch.bfloat16):
