@@ -14,7 +14,7 @@ from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._library.fake_class_registry import FakeScriptObject
 from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental import proxy_tensor
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils._sympy.functions import FloorDiv, Max, Min, Mod, PythonMod
 
 __all__ = ["FloorDiv", "Max", "Min", "Mod", "PythonMod", "is_fake", "symbolic_kernels", "tree_leaves"]
@@ -38,6 +38,8 @@ def overload_for(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     """The overload that calling `target` picks."""
     if not isinstance(target, torch._ops.OpOverloadPacket):
         return target
+    # Trying an overload that takes plain integers would fix a symbolic size at its present value.
+    args, kwargs = tree_map_only(torch.SymInt, lambda size: 1, (args, kwargs))
     return getattr(target, torch._C._jit_resolve_packet(target._qualified_op_name, *args, **kwargs))
 
 
