@@ -32,7 +32,7 @@ def step_milliseconds(step: Callable[[], torch.Tensor]) -> float:
 @torch.no_grad()
 def run_demo() -> None:
     on_gpu = torch.cuda.is_available()
-    device, dtype, batch, cached = ("cuda", torch.bfloat16, 16, 8000) if on_gpu else ("cpu", torch.float32, 1, 1000)
+    device, dtype, batch, cached = ("cuda", torch.bfloat16, 16, 8000) if on_gpu else ("cpu", torch.float32, 1, 2000)
     tolerance = 3e-2 if on_gpu else 1e-4
     torch.manual_seed(0)
     config = transformers.DeepseekV3Config(**SIZES)
