@@ -5,6 +5,7 @@ import sympy
 from ...ir.torch_internals import FloorDiv
 from ..graph import Writes, arguments, is_tensor, op_name, shape
 from .access import size_of
+from .arithmetic import scaled
 from .lineage import behind, is_product, resembles_mla
 from .softmax_attention import Site, SoftmaxAttention
 from .tracer import Tracer
@@ -24,7 +25,7 @@ def fix_widths(tracer: Tracer, site: Site, attention: SoftmaxAttention, writes: 
         widths += [size for size in shape(node) if size.func is FloorDiv and size.args[0].is_Integer]
     has_two_parts = len(attention.scores.products) > 1
     for product in attention.scores.products:
-        for side in (product.contraction.left, product.contraction.right):
+        for _, side in (scaled(tracer, product.contraction.left), scaled(tracer, product.contraction.right)):
             if op_name(side.node) in CONCATENATIONS:
                 dim = arguments(side.node)["dim"]
                 if not side.index[dim].axes.isdisjoint(product.contraction.summed):

@@ -8,6 +8,7 @@ import os
 from collections import Counter
 
 import hypothesis
+import pytest
 import torch
 from hypothesis import strategies
 
@@ -63,6 +64,15 @@ def test_generated_programs():
     run()
     print(*(f"{kind}, {outcome}: {count}" for (kind, outcome), count in sorted(tally.items())), sep="\n")
     assert tally["spelling", "lowered"] >= COUNT // 4
+
+
+@pytest.mark.parametrize(
+    "program",
+    [Program(heads=1, core="matmul"), Program(form="keys absorbed"), Program(sharing="repeat", scale="keys")],
+    ids=repr,
+)
+def test_widths_that_are_plain_integers_become_symbols_and_still_lower(program):
+    assert check(dataclasses.replace(program, dynamic=True, write="no cache", queries=3)) == "lowered"
 
 
 def test_a_program_under_inductor():
