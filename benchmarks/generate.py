@@ -102,11 +102,13 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=4)
     parser.add_argument("--prompt", type=int, default=4096, help="tokens of each prompt")
     parser.add_argument("--tokens", type=int, default=128, help="timed decode steps")
+    parser.add_argument("--shallow", action="store_true", help="only count kernels, and check the second process")
     options = parser.parse_args()
     if not torch.cuda.is_available() or min(options.batch, options.prompt) < 1 or options.tokens < 4:
         parser.error("needs a CUDA device, a batch, a prompt and at least 4 tokens")
     print(f"{timing.machine()}, transformers {transformers.__version__}, {vars(options)}", flush=True)
     jobs = [("inductor", LAYERS), ("latentc", LAYERS), ("latentc", SHALLOW_LAYERS)]
+    jobs = jobs[2:] if options.shallow else jobs
     models.share_cores(len(jobs))
     results = []
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
@@ -119,8 +121,8 @@ def main() -> None:
                 print(
                     "{}: {tokens_per_s:.0f} tokens/s, error {error_to_eager:.1e}".format(backend, **result), flush=True
                 )
-    if any("error" in result for result in results):
-        sys.exit(1)
+    if (failed := any("error" in result for result in results)) or options.shallow:
+        sys.exit(failed)
     peer, ours, _ = results
     speed, compiling = (ours[name] / peer[name] for name in ("tokens_per_s", "compile_s"))
     print(f"latentc: {speed:.2f}x Inductor's tokens a second, in {compiling:.2f}x its compile time")

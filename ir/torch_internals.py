@@ -164,9 +164,14 @@ def keep_in_memory() -> Any:
 
 
 def settle_triton_cache(device: torch.device) -> None:
-    """Chooses the folder now that Inductor would choose, for the whole process, at its first kernel."""
-    from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
+    """Sets Triton's folder and assembler as Inductor does, process-wide, if and when it first builds a kernel itself.
 
+    Left to it, they would differ between a cold process and one that hits its caches, which would then miss Triton's.
+    """
+    from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
+    from torch._inductor.runtime.compile_tasks import _set_triton_ptxas_path
+
+    _set_triton_ptxas_path()
     os.environ.setdefault("TRITON_CACHE_DIR", triton_cache_dir(device.index or 0))
 
 
