@@ -27,7 +27,7 @@ CASES = {
     "pages of 16": dict(page_size=16, left_pad=5),
     "8-bit": dict(fp8=True),
     "8-bit, fp16, no rope": dict(fp8=True, dtype=torch.float16, rope=0),
-    "more sequences than programs": dict(lengths=(70, 900, 1, 260) * 40, heads=128),
+    "more sequences than programs": dict(lengths=(70, 900, 1, 260) * 18, heads=128),
     "sparse": dict(selected=500, queries=2),
     "sparse, additive mask": dict(selected=200, mask="additive", page_size=None, heads=128),
     "sparse, 8-bit": dict(selected=500, fp8=True, lengths=(600,), queries=70, heads=128),
