@@ -203,6 +203,13 @@ class PagedCache(GroupedCache):
         return keys
 
     def _start(self, rows: int, tokens: int) -> None:
+        if self._running is not None:
+            # From here, a forward that failed looks the same as a model that skips its last cache update.
+            warnings.warn(
+                f"the last forward did not reach layer {self.layout.last_layer}'s cache, so PagedCache dropped its "
+                "tokens. Unless it failed, this model needs prepare() in place of a plain forward or generate",
+                stacklevel=2,
+            )
         table = self._rows.start(rows, tokens)
         counts = table.new_full((rows,), tokens)
         batch = Batch.padded(counts, counts + self._rows.length, table, self.block_size, tokens)

@@ -156,7 +156,9 @@ def test_a_forward_that_fails_is_taken_back():
     with model.model.layers[1].register_forward_pre_hook(fail), pytest.raises(torch.OutOfMemoryError):
         forward(model, cache, ids[:, 10:15])
     assert cache.get_seq_length() == 10
-    assert_logits(forward(model, cache, ids[:, 10:20])[0], solo_logits(model, ids[0, :20].tolist())[10:])
+    with pytest.warns(UserWarning, match="did not reach layer 1's cache"):
+        logits = forward(model, cache, ids[:, 10:20])
+    assert_logits(logits[0], solo_logits(model, ids[0, :20].tolist())[10:])
 
 
 @pytest.mark.parametrize("family", BOTH)
