@@ -43,9 +43,10 @@ class Builder:
     def call(self, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
         args, kwargs = fx.node.map_aggregate((args, kwargs), self._argument)
         fake_args, fake_kwargs = fx.map_arg((args, kwargs), value)
+        target = internals.overload_for(target, fake_args, fake_kwargs)
         result = self._evaluate(target, fake_args, fake_kwargs)
         with self.graph.inserting_before(self.anchor):
-            node = self.graph.call_function(internals.overload_for(target, fake_args, fake_kwargs), args, kwargs)
+            node = self.graph.call_function(target, args, kwargs)
         node.meta.update(val=result, stack_trace=self.anchor.meta.get("stack_trace"))
         return node
 
