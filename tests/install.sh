@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs a wheel and a git URL of the last commit, each in a new environment outside the checkout, and runs the demo.
+# Installs a wheel and a git URL of the working tree, each in a new environment outside the checkout, and runs the demo.
 # The dependencies are borrowed from the environment of the Python given, so that torch is not installed twice more.
 set -euo pipefail
 python=$1
@@ -10,13 +10,16 @@ cd "$scratch"
 unset PYTHONPATH
 packages='import sysconfig; print(sysconfig.get_path("purelib"))'
 
-mkdir source
-git -C "$checkout" archive HEAD | tar -x -C source
+git init --quiet --bare repository
+snapshot() { git -C "$checkout" --git-dir "$scratch/repository" --work-tree . -c user.name=test -c user.email= "$@"; }
+snapshot add --all
+snapshot commit --quiet --message snapshot
+git clone --quiet repository source
 sources=$(cd source && find -L latentc -type f | sort)
 "$python" -m pip wheel --quiet --no-deps --wheel-dir wheels ./source
-rm -r source
+rm -rf source
 
-for what in wheels/*.whl "git+file://$checkout@$(git -C "$checkout" rev-parse HEAD)"; do
+for what in wheels/*.whl "git+file://$scratch/repository"; do
   echo "== $what"
   "$python" -m venv --clear --without-pip env
   "$python" -m pip --python env/bin/python install --quiet --no-deps --no-compile "$what"
