@@ -123,7 +123,7 @@ def test_no_kernel_source_is_generated_until_it_is_asked_for(monkeypatch):
     monkeypatch.setattr(launchers, "generate", None)
     (rewrite,) = check_rewrite(sdpa, *operands()).reports[0].rewrites
     monkeypatch.undo()
-    assert rewrite.preview.kernels()[0].identifier.startswith("split_decode_")
+    assert "@triton.jit" in rewrite.preview.kernels()[0].source
 
 
 def test_the_caches_that_need_transformers_are_at_the_top_level():

@@ -57,7 +57,7 @@ def test_dumps(by, tmp_path, monkeypatch, inductor_settings):
     lowered = next(first.glob("*_lowered.txt")).read_text()
     assert "slot_mapping=" in lowered and "f32[2, 3, 4, 24]" in lowered and "# programs.py:" in lowered
     assert "1 mla_attention" in (first / "report.txt").read_text()
-    assert "@triton.jit" in next(first.glob("kernels/split_decode_*.py")).read_text()
+    assert "@triton.jit" in next(first.glob("kernels/write_cache_*.py")).read_text()
 
 
 def test_a_dump_folder_that_cannot_be_made(tmp_path):
