@@ -40,8 +40,8 @@ def as_gained(tracer: Tracer, access: Access, key: Sequence[Axis]) -> tuple[Acce
         for tensor, other, divides in _factors(tracer, access)
         if isinstance(other, Access) and not tracer.look(other).varies_along(key)
     ]
-    # With a single key either factor would do.
-    return max(readings, key=lambda reading: len(reading[0].axes), default=None)
+    # With a single key either factor would do, so the likelier one is taken: the larger, or else the computed one.
+    return max(readings, key=lambda way: (len(way[0].axes), bool(tracer.computed_by(way[0]))), default=None)
 
 
 def as_sum(tracer: Tracer, access: Access) -> list[tuple[float, Access | Contraction]]:

@@ -52,7 +52,7 @@ def _absorbed_heads(tracer: Tracer, latent: Latent) -> set[Axis]:
     """What the weights vary along that took the queries to the latent's width."""
     product = as_contraction(tracer, scaled(tracer, latent.content.query)[1])
     sides = product and product.ordered_by([latent.content.width])
-    return {axis for axis in sides[0].axes if axis.size.is_Integer} if sides else set()
+    return sides[0].axes if sides else set()
 
 
 def _unmasked_axis(attention: SoftmaxAttention, selection: Selection | None, batch: set[Axis]) -> set[Axis]:

@@ -75,6 +75,14 @@ def test_widths_that_are_plain_integers_become_symbols_and_still_lower(program):
     assert check(dataclasses.replace(program, dynamic=True, write="no cache", queries=3)) == "lowered"
 
 
+def test_a_scale_for_each_head_on_a_single_score():
+    assert check(Program(batch=1, write="no cache", core="matmul", scale="per head")) == "lowered"
+
+
+def test_absorbed_heads_may_be_symbolic():
+    assert check(Program(rope=0, form="absorbed", dynamic=True)) == "lowered"
+
+
 def test_a_program_under_inductor():
     program = Program(queries=2, write="pages", projection="dora", core="matmul", softmax="exp", selection="argsort")
     ours, eagers = inputs(program), inputs(program)
