@@ -117,8 +117,8 @@ def main() -> None:
             result["share_of_ceiling"] = floor / result["us"]
         results[name] = result
         print(describe(name, result), flush=True)
-    if options.json:
-        options.json.write_text(json.dumps({"machine": timing.machine(), "results": results}, indent=1))
+        if options.json:
+            options.json.write_text(json.dumps({"machine": timing.machine(), "results": results}, indent=1))
     sys.exit(any("error" in result for result in results.values()))
 
 
