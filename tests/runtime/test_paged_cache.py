@@ -256,4 +256,4 @@ except ImportError as error:
     print(error)
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
-    assert "latentc[transformers]" in result.stdout
+    assert 'needs transformers: pip install "transformers>=' in result.stdout
