@@ -11,6 +11,7 @@ from ..graph import Decline, op_name
 from .access import ZERO, Access, Axis, Gain, Index
 from .arithmetic import scaled
 from .contraction import CONTRACTIONS, Contraction
+from .lineage import origin
 from .projection import Projection, as_projection, same_rows
 from .softmax_attention import SoftmaxAttention
 from .tracer import Tracer
@@ -82,10 +83,10 @@ def find_latent(tracer: Tracer, attention: SoftmaxAttention) -> Latent:
 
 
 def _why_not_projected(values: Access) -> Decline:
-    name = op_name(values.node)
-    # Our own ops on the way gather a cache's shards or decode its pages.
-    ours = op_class(values.node.all_input_nodes[0] if name == "getitem" else values.node)
-    if name in CONCATENATIONS | GATHERS or name.endswith("_") or values.node.op == "placeholder" or ours:
+    name, source = op_name(values.node), origin(values.node)
+    # The tracer stops where pages are flattened into keys. Our own ops gather a cache's shards or decode its pages.
+    gathered = op_name(source) in GATHERS or op_class(source)
+    if gathered or name in CONCATENATIONS or name.endswith("_") or values.node.op == "placeholder":
         return ExpandedCache("it gets expanded keys and values, from its cache or across a graph break, not the latent")
     if name in VIEWS - {"getitem"} or name in CONTRACTIONS:
         return Decline(

@@ -29,8 +29,8 @@ def resembles_mla(site: Site, writes: Writes | None = None) -> bool:
         own = _parts_beside_a_shared_one(node)
         if not value_sources.isdisjoint(_memory(behind(own)) | projected_from(own)):
             return True
-    has_two_parts = len(products) > 1 or any(op_name(_origin(node)) in CONCATENATIONS for node in score_side)
-    if has_two_parts and not all(map(is_product, set(map(_origin, value_side)) & set(map(_origin, score_side)))):
+    has_two_parts = len(products) > 1 or any(op_name(origin(node)) in CONCATENATIONS for node in score_side)
+    if has_two_parts and not all(map(is_product, set(map(origin, value_side)) & set(map(origin, score_side)))):
         return True
     by_operand = [projected_from([operand], writes=writes) | storages(operand) for operand in score_side]
     for product in nearest_products(value_side, writes):
@@ -43,7 +43,7 @@ def resembles_mla(site: Site, writes: Writes | None = None) -> bool:
     return False
 
 
-def _origin(node: fx.Node) -> fx.Node:
+def origin(node: fx.Node) -> fx.Node:
     while op_name(node) in VIEWS:
         node = node.all_input_nodes[0]
     return node
