@@ -7,17 +7,21 @@ OLDEST := $(VENV)/oldest-transformers
 PYTEST := OMP_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/python -m pytest -q -p xdist.plugin \
 	-n logical --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-oldest test-install lint
+.PHONY: demo test test-all test-oldest test-install lint
 
 demo: $(READY)
 	$(BIN)/latentc demo
 
 test: $(READY)
+	$(PYTEST) -m "not slow"
+
+test-all: $(OLDEST)/.ready
 	$(PYTEST)
+	PYTHONPATH=$(abspath $(OLDEST)) $(PYTEST) -m models
 
 # The model tests once more, with the oldest supported transformers laid over the pinned one.
 test-oldest: $(OLDEST)/.ready
-	PYTHONPATH=$(abspath $(OLDEST)) $(PYTEST) -m models
+	PYTHONPATH=$(abspath $(OLDEST)) $(PYTEST) -m "models and not slow"
 
 test-install: $(READY)
 	tests/install.sh $(abspath $(BIN))/python

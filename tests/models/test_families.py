@@ -1,6 +1,5 @@
 """Stock models through Dynamo and the passes: every layer matches, and the logits are eager's."""
 
-import os
 from collections import Counter
 
 import pytest
@@ -25,12 +24,18 @@ SCENARIOS = {
     "dynamic cache": ("sdpa", "dynamic", [37, 38], 0),
     "no cache": ("sdpa", None, [40], 0),
 }
-# Every family meets both caches and both attentions. LATENTC_ALL_SCENARIOS=1 takes each through the rest too.
-THOROUGH = families.FAMILIES if os.environ.get("LATENTC_ALL_SCENARIOS") else ["deepseek_v3", "deepseek_v32", "hy_v4"]
+THOROUGH = ["deepseek_v3", "deepseek_v32", "hy_v4"]
+
+
+def is_quick(family, scenario):
+    """Every family meets the first scenario, and one dense and one sparse family meet them all."""
+    return scenario == "static cache, padded" or family in ("deepseek_v3", "deepseek_v32")
+
+
 RUNS = [
-    pytest.param(family, *scenario, id=f"{family}: {name}")
+    pytest.param(family, *scenario, id=f"{family}: {name}", marks=() if is_quick(family, name) else pytest.mark.slow)
     for family in families.FAMILIES
-    for name, scenario in list(SCENARIOS.items())[: None if family in THOROUGH else 2]
+    for name, scenario in SCENARIOS.items()
 ]
 
 
