@@ -21,7 +21,7 @@ test-all: $(OLDEST)/.ready
 
 # The model tests once more, with the oldest supported transformers laid over the pinned one.
 test-oldest: $(OLDEST)/.ready
-	PYTHONPATH=$(abspath $(OLDEST)) $(PYTEST) -m "models and not slow"
+	PYTHONPATH=$(abspath $(OLDEST)) $(PYTEST) -m "models and not slow and not once"
 
 test-install: $(READY)
 	tests/install.sh $(abspath $(BIN))/python

@@ -66,8 +66,9 @@ SMALLEST_ARCH = {
     "sparse per head": attention(per_head=(192, 128), selected=64, mask="additive"),
     "indexer, fp32, ragged": indexer(dtype=torch.float32, queries=[1, 2, 3], mask="additive"),
 }
-# The longest builds. sm_80 has no 8-bit floats and sm_120 the least shared memory, so those two stay in the quick run.
-SLOW = {(name, arch) for name in ("decode, 128 heads", "decode, 8-bit", "sparse, 8-bit") for arch in (90, 100)}
+# CI builds these for sm_80, which has no 8-bit floats, and for sm_120, which has the least shared memory.
+LONGEST = ("decode, 128 heads", "decode, 8-bit", "prefill", "sparse, 8-bit")
+SLOW = {(name, arch) for name in LONGEST for arch in (90, 100)}
 BUILDS = [
     pytest.param(case, arch, id=f"{name}, sm_{arch}", marks=pytest.mark.slow if (name, arch) in SLOW else ())
     for name, case in EVERY_ARCH.items()

@@ -28,8 +28,10 @@ THOROUGH = ["deepseek_v3", "deepseek_v32", "hy_v4"]
 
 
 def is_quick(family, scenario):
-    """Every family meets the first scenario, and one dense and one sparse family meet them all."""
-    return scenario == "static cache, padded" or family in ("deepseek_v3", "deepseek_v32")
+    """Every family meets the first scenario, and one dense and one sparse family meet each kind of cache."""
+    if family in ("deepseek_v3", "deepseek_v32"):
+        return scenario != "dynamic cache"
+    return scenario == "static cache, padded"
 
 
 RUNS = [
@@ -76,7 +78,8 @@ def test_every_layer_matches(family, attention, cache, steps, left_pad):
         assert len(compiled.calls(CacheSlots)) == 1 + bool(indexers)
 
 
-@pytest.mark.parametrize("family", ["deepseek_v3", "deepseek_v32"])
+@pytest.mark.once
+@pytest.mark.parametrize("family", ["deepseek_v3", pytest.param("deepseek_v32", marks=pytest.mark.slow)])
 def test_a_longer_cache_does_not_compile_again(family):
     model = families.build(family)
     compiled = Rewritten(model, dynamic=True)
@@ -122,6 +125,7 @@ def test_half_precision_is_as_close_to_fp32_as_eager_is(dtype):
     assert compiled.ops["mla_attention"] == LAYERS
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("family", ["deepseek_v3", "deepseek_v32"])
 def test_on_interpreted_kernels(family):
     model = families.build(family, num_hidden_layers=1)

@@ -46,6 +46,7 @@ def test_decode_works_on_the_callers_cache(family, attention_op, caches_seen):
     torch.testing.assert_close(cache_tensors(cache), before, atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_generate_after_model_compile():
     model = families.build("deepseek_v2", first_k_dense_replace=2, num_hidden_layers=1)
     ids, mask = families.prompt(2, 13, 3)

@@ -50,6 +50,7 @@ def test_transformers_plans(mesh, plan, form):
     check_plan(mesh, plan, form)
 
 
+@pytest.mark.once
 @on_ranks(4)
 def test_transformers_expert_plan_on_four_ranks(mesh):
     check_plan(mesh, "expert", "grouped_mm")
@@ -136,6 +137,7 @@ def test_a_compiled_forward_with_padding_holes_and_sinks(mesh, family):
     assert compiled.calls(MergeShards) and not compiled.calls(GatherShards) and not compiled.declined
 
 
+@pytest.mark.once
 @on_ranks(2)
 def test_a_long_prefill_keeps_the_gather_because_that_sends_less(mesh):
     model = families.build("deepseek_v2", **ONE_DENSE_LAYER)
@@ -144,6 +146,7 @@ def test_a_long_prefill_keeps_the_gather_because_that_sends_less(mesh):
     assert compiled.calls(GatherShards) and not compiled.calls(MergeShards) and not compiled.declined
 
 
+@pytest.mark.once
 @on_ranks(2, gpu=True)
 def test_everything_together(mesh):
     """Inductor, parallel experts, a sharded cache, 8-bit caches, drafts, and a context of 25 times the top-k."""

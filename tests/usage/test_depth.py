@@ -3,6 +3,8 @@
 import cProfile
 import pstats
 
+import pytest
+
 from benchmarks.pass_time import traced_step
 from latentc.passes import PIPELINE, run_passes
 
@@ -13,6 +15,7 @@ def calls_made(layers):
     return pstats.Stats(profile).total_calls
 
 
+@pytest.mark.slow
 def test_ten_times_the_layers_take_at_most_ten_times_the_calls():
     calls_made(1)  # fills the caches that would flatter the deeper model
     assert calls_made(10) <= 10 * calls_made(1)

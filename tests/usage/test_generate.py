@@ -56,6 +56,7 @@ def test_strategies_after_model_compile(family, settings, inductor_settings):
     assert set(attentions(reports)) == {1}
 
 
+@pytest.mark.once
 @pytest.mark.models
 def test_assisted_decoding_with_both_models_compiled(inductor_settings):
     model, assistant = build(DENSE, num_hidden_layers=2, first_k_dense_replace=2), build(DENSE)
