@@ -67,7 +67,7 @@ def test_every_layer_matches(family, attention, cache, steps, left_pad):
     compiled = Rewritten(model)
     steps = steps if family in THOROUGH else steps[-3:]
     # In 5.17, linear attention's prefill is a Python loop that takes a minute to trace.
-    eager_until = steps[-2] if EXPANDED and family in ("glm5_next", "kimi_linear") and family not in THOROUGH else 0
+    eager_until = steps[-2] if EXPANDED and cache and family in ("glm5_next", "kimi_linear") else 0
     compare_steps(model, compiled, cache, steps, left_pad, eager_until)
     assert_every_layer_lowered(family, compiled, cache)
     if family in families.CORE:
