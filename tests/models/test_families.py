@@ -24,7 +24,8 @@ SCENARIOS = {
     "dynamic cache": ("sdpa", "dynamic", [37, 38], 0),
     "no cache": ("sdpa", None, [40], 0),
 }
-THOROUGH = ["deepseek_v3", "deepseek_v32", "hy_v4"]
+# The other families take the first scenario's prefill in one call, which saves them a graph.
+PREFILLED_IN_CHUNKS = ["deepseek_v3", "deepseek_v32", "hy_v4"]
 
 
 def is_quick(family, scenario):
@@ -65,7 +66,7 @@ def test_every_layer_matches(family, attention, cache, steps, left_pad):
     # 5.17 breaks this family's graph inside the attention, whose eager form then has to return its weights.
     model = families.build(family, "sdpa" if EXPANDED and family == "glm5_next" else attention)
     compiled = Rewritten(model)
-    steps = steps if family in THOROUGH else steps[-3:]
+    steps = steps if family in PREFILLED_IN_CHUNKS else steps[-3:]
     # In 5.17, linear attention's prefill is a Python loop that takes a minute to trace.
     eager_until = steps[-2] if EXPANDED and cache and family in ("glm5_next", "kimi_linear") else 0
     compare_steps(model, compiled, cache, steps, left_pad, eager_until)

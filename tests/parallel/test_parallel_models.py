@@ -13,10 +13,9 @@ from latentc.testing import Rewritten
 from tests import families
 from tests.parallel.models import ONE_PLAN_AT_A_TIME, ONE_ROUTED_LAYER, distributed, tokens
 from tests.parallel.world import on_ranks
+from tests.runtime.helpers import EXPANDED
 
 pytestmark = pytest.mark.models
-# transformers 5.17 hands a sparse model's cache expanded keys and values, which have no 8-bit format.
-EXPANDED = transformers.__version__.startswith("5.17.")
 ONE_DENSE_LAYER = dict(num_hidden_layers=1, first_k_dense_replace=1)
 
 
@@ -152,6 +151,7 @@ def test_everything_together(mesh):
     """Inductor, parallel experts, a sharded cache, 8-bit caches, drafts, and a context of 25 times the top-k."""
     model = families.build("deepseek_v32", device=mesh.device_type, **ONE_ROUTED_LAYER)
     twin = distributed(model, mesh, "expert")
+    # Expanded keys and values have no 8-bit format.
     twins = Twins(model, twin, mesh, max_length=224, interleave=2, fp8_attention=not EXPANDED, fp8_indexer=True)
     twins.step({"a": 200, "b": 3})
     compiled, kept = torch.compile(twin, backend="latentc", dynamic=False), torch.tensor([1, 3], device=model.device)
