@@ -16,8 +16,9 @@ from .specs import Spec
 from .triton_internals import gluon_imports
 
 MOST_SPLITS = 128
-# A split tells the merge its block's number of rows and first row, its own number and the number of splits.
-SHARE_FIELDS = 4
+# A split tells the merge its block's number of rows and first row, its own number, the number of splits, and where
+# their partial results start. Padding keeps the five in one sector of memory.
+SHARE_FIELDS = 8
 # The most sequences, padding included, among which a kernel balances its work.
 MOST_BALANCED = 512
 # The most tiles that they may have in all. Times the number of teams or of sequences, this still fits 32 bits.
@@ -67,6 +68,7 @@ class Kernel:
     def options(self) -> dict[str, Any]:
         schedule = self.spec.schedule
         options = {"num_warps": schedule.warps, "num_stages": schedule.stages, "enable_fp_fusion": self.spec.contracts}
+        options |= {"maxnreg": schedule.registers} if schedule.registers else {}
         options |= {"launch_pdl": True} if self.spec.overlaps_launch else {}
         return options | {"debug": True, "sanitize_overflow": False} if self.spec.asserts else options
 

@@ -18,6 +18,7 @@ class Schedule:
     warps: int = 4
     stages: int = 1
     interior_loop: bool = False  # a second loop, without masking, over tiles that every row sees whole
+    registers: int = 0  # the most that a thread may have; with 0, as many as fit
 
 
 @dataclass(frozen=True)
@@ -115,6 +116,17 @@ class HopperLatentSpec(AttentionSpec):
     gluon = True
 
     bulk_copies: bool  # whole tiles by TMA, rather than row by row
+
+
+@dataclass(frozen=True, kw_only=True)
+class HopperFewRowsSpec(HopperLatentSpec):
+    """Up to 32 rows, on one computing warpgroup. Other warps plan and copy."""
+
+    skeleton = "hopper_few_rows"
+
+    @property
+    def name(self) -> str:
+        return super().name.replace("hopper_", "hopper_few_rows_")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -43,7 +43,7 @@ def gluon_imports() -> str:
         f"from triton.experimental.gluon.language import {barrier} as sync_warps\n"
         "from triton.experimental.gluon.language.nvidia.ampere import async_copy\n"
         "from triton.experimental.gluon.language.nvidia.hopper import (\n"
-        "    fence_async_shared, mbarrier, tma, warpgroup_mma, warpgroup_mma_wait,\n"
+        "    fence_async_shared, mbarrier, tma, warpgroup_mma, warpgroup_mma_init, warpgroup_mma_wait,\n"
         ")\n"
     )
 

@@ -13,7 +13,7 @@ from ..kernels.source import SHARE_FIELDS, padded
 from ..kernels.specs import AttentionSpec, MergeSpec, Paging, Schedule
 from . import hopper, operands, plans, schedules
 
-_MERGING_PROGRAMS_PER_MULTIPROCESSOR = 8
+_MERGING_PROGRAMS_PER_MULTIPROCESSOR = 4
 
 
 def launch_attention(
@@ -101,6 +101,7 @@ def _partials(spec: AttentionSpec, plan: plans.Plan, out: Tensor) -> Arguments:
         "partial_lse": out.new_empty(shares * rows, dtype=torch.float32),
         "shares": out.new_empty((shares, SHARE_FIELDS), dtype=torch.int32),
         "part_rows": rows,
+        "part_stride": plan.teams or plan.grid_splits,
         "heads": heads,
     }
 
@@ -117,9 +118,11 @@ def _merge(launcher: Launcher, attention: AttentionSpec, plan: plans.Plan, argum
             per_head=attention.value is not None,
             invariant=attention.invariant,
         )
-        helpers = max(1, min(16, _MERGING_PROGRAMS_PER_MULTIPROCESSOR * launcher.target.multiprocessors // shares))
-        places = {"team_size": plan.team_size, "first_split_offset": plan.programs if plan.teams else 0}
-        launcher.launch(spec, (shares, helpers), arguments | places)
+        room = _MERGING_PROGRAMS_PER_MULTIPROCESSOR * launcher.target.multiprocessors // plan.programs
+        # A program that finds nothing to do still takes time, so a block of few rows gets few.
+        helpers = max(1, min(room, attention.schedule.rows // 8))
+        offset = plan.programs * arguments["part_rows"] if plan.teams else 0
+        launcher.launch(spec, (shares, helpers), arguments | {"first_split_offset": offset})
 
 
 def _slot_paging(*caches: Tensor | None) -> Paging:

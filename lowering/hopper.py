@@ -10,16 +10,15 @@ from torch import Tensor
 from ..ir import formats
 from ..ir.attention import Attention
 from ..kernels.launchers import Arguments
-from ..kernels.source import EXPANDED_TILE
-from ..kernels.specs import AttentionSpec, HopperLatentSpec, HopperPrefillSpec, Schedule
+from ..kernels.source import EXPANDED_TILE, padded
+from ..kernels.specs import AttentionSpec, HopperFewRowsSpec, HopperLatentSpec, HopperPrefillSpec, Schedule
 from ..kernels.targets import Target
 from ..kernels.triton_internals import gluon_obstacle, tile_descriptor
 from .operands import expanded_rows
 
 TILE = 64
 LATENT = Schedule(rows=TILE, keys=TILE, stages=3)
-# One sequence of few rows gives each program only a few tiles, and then the portable skeleton's quicker start wins.
-LONE = Schedule(rows=16, keys=TILE, warps=8, stages=3)
+FEW_ROWS = {rows: Schedule(rows=rows, keys=TILE, stages=2) for rows in (16, 32)}
 PREFILL = Schedule(rows=128, keys=EXPANDED_TILE, stages=2)
 
 
@@ -54,25 +53,26 @@ def choose(
         return _prefill(op, rope, value) if whole_tiles else None
     if op.q.shape[3] not in ((512,) if packed else (256, 512)):
         return None
-    if op.sequence_count == 1 and op.q.shape[1] * op.q.shape[2] <= LONE.rows and not (packed or op.batch_invariant):
-        return LONE, PORTABLE
+    rows = padded(op.q.shape[1] * op.q.shape[2])
+    # A ragged batch may hold a prefill, and a batch-invariant request must meet one kernel in any batch.
+    few = rows in FEW_ROWS and op.query_start_loc is None and not (packed or op.batch_invariant)
+    schedule, kind = (FEW_ROWS[rows], HopperFewRowsSpec) if few else (LATENT, HopperLatentSpec)
     caches = {"content": op.cache} | ({} if rope is None else {"rope": rope})
     tiled = op.block_table is None or op.cache.shape[1] % TILE == 0
     if packed or slots or not tiled or not all(map(_is_one_matrix, caches.values())):
-        return LATENT, Variant(functools.partial(HopperLatentSpec, bulk_copies=False), {})
+        return schedule, Variant(functools.partial(kind, bulk_copies=False), {})
 
     arguments: Arguments = {}
     for name, cache in caches.items():
         pages, page_size, width = cache.shape
         page_rows = cache.stride(0) // cache.stride(1)
-        tile = TILE, width // 2 if name == "content" else width
+        tile = TILE, width // 2 if name == "content" and not few else width
         shape = (pages - 1) * page_rows + page_size, width
         arguments |= {
             f"{name}_tiles": tile_descriptor(cache, shape, cache.stride(1), tile),
             f"{name}_page_rows": page_rows,
         }
-    spec = functools.partial(HopperLatentSpec, bulk_copies=True)
-    return LATENT, Variant(spec, arguments)
+    return schedule, Variant(functools.partial(kind, bulk_copies=True), arguments)
 
 
 def _is_aligned(tensor: Tensor | None, known_dim: int | None = None) -> bool:

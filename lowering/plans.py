@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..ir.attention import Attention
 from ..kernels.source import FIXED_SPLIT_KEYS, FIXED_SPLITS, LONGEST_LINE, MOST_BALANCED, MOST_SPLITS
-from ..kernels.specs import AttentionSpec
+from ..kernels.specs import AttentionSpec, HopperFewRowsSpec
 from . import operands
 from .schedules import ceil_div
 
@@ -14,6 +14,8 @@ from .schedules import ceil_div
 OVERHEAD_TILES = 3
 # Going on to another block costs more, because its first loads queue behind those of every other program.
 RESTART_TILES = 8
+# Unless those loads start while the block before is still in hand.
+OVERLAPPED_RESTART_TILES = 1
 _LARGEST_TEAM = 8
 # With more blocks than this to a multiprocessor, the card's own scheduler evens them out.
 _MOST_BALANCED_WAVES = 16
@@ -48,8 +50,9 @@ def plan_for(op: Attention, spec: AttentionSpec, key_limit: int, multiprocessors
         and blocks * (tiles + RESTART_TILES) < LONGEST_LINE
     ):
         teams = team_count(op.sequence_count, min(multiprocessors // team_size, MOST_SPLITS))
+        restart = OVERLAPPED_RESTART_TILES if isinstance(spec, HopperFewRowsSpec) else RESTART_TILES
         # Where several teams share each sequence, all pay the overhead alike.
-        return Plan(blocks, team_size, teams=teams, overhead=RESTART_TILES * (teams < 4 * op.sequence_count))
+        return Plan(blocks, team_size, teams=teams, overhead=restart * (teams < 4 * op.sequence_count))
     return Plan(blocks, programs, split_count(programs, tiles, multiprocessors))
 
 

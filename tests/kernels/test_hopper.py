@@ -10,7 +10,7 @@ import triton
 
 from latentc.kernels.launchers import CrossCompiler, RecordingLauncher
 from latentc.kernels.targets import TARGETS, target_of
-from latentc.lowering import hopper, run_with
+from latentc.lowering import attention_kernel, hopper, run_with
 from tests.cases import Runner, assert_attention, attention_case
 
 V3 = dict(latent=512, rope=64, heads=64, page_size=64, dtype=torch.bfloat16, scale=0.07, lengths=(37, 700, 0, 128))
@@ -31,13 +31,26 @@ CASES = {
     "sparse": dict(selected=500, queries=2),
     "sparse, additive mask": dict(selected=200, mask="additive", page_size=None, heads=128),
     "sparse, 8-bit": dict(selected=500, fp8=True, lengths=(600,), queries=70, heads=128),
+    "few rows": dict(heads=16, sinks=True),
+    "few rows, fp16, one buffer": dict(heads=3, one_buffer=True, dtype=torch.float16, softcap=2.0),
+    "few rows, one sequence": dict(heads=16, lengths=(9000,), page_size=None),
+    "few rows, drafts, left padding": dict(heads=10, queries=3, left_pad=70, lengths=(100, 50, 800), mask="holes"),
+    "few rows, many blocks a program": dict(heads=16, lengths=(70, 400, 1, 0, 260) * 70),
+    "few rows, more sequences than are balanced": dict(heads=5, lengths=(70, 130) * 260, page_size=None),
+    "few rows, additive mask": dict(heads=32, mask="additive", page_size=None),
+    "few rows, latent 256, no rope": dict(heads=20, latent=256, rope=0),
+    "few rows, pages of 16": dict(heads=16, page_size=16, left_pad=5, lengths=(37, 300, 0, 128) * 40),
+    "few rows, sparse": dict(heads=16, selected=500, queries=2, mask="additive"),
     "prefill": PREFILL,
     "prefill, no split": PREFILL | dict(heads=32, left_pad=140, sinks=True, page_size=None),
     "prefill, ragged, holes": PREFILL | dict(queries=[200, 1, 20], mask="holes", dtype=torch.float16),
     "prefill, width 64, no rope": PREFILL | dict(projected=(64, 64), rope=0, softcap=3.0, mask="additive"),
     "sparse by masking": PREFILL | dict(selected=100),
 }
-BUILT_WITHOUT_A_CARD = ["decode", "ragged, holes", "pages of 16", "sparse, 8-bit", "prefill", "sparse by masking"]
+BUILT_WITHOUT_A_CARD = [
+    "decode", "ragged, holes", "pages of 16", "sparse, 8-bit", "prefill", "sparse by masking",
+    "few rows, drafts, left padding", "few rows, sparse",
+]  # fmt: skip
 
 
 def kernels_for(op, arch=90):
@@ -60,6 +73,14 @@ def test_matches_the_oracle(case):
     assert_attention(first, want, op.q.dtype)
     # A missing barrier would show as a result that varies.
     assert all(torch.equal(Runner("triton")(op)[0], first[0]) for _ in range(5))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["decode", "sparse, 8-bit", "few rows", "few rows, sparse", "prefill"])
+def test_64_bit_offsets(name, monkeypatch):
+    monkeypatch.setattr(attention_kernel, "needs_wide_offsets", lambda _: True)
+    op, want = attention_case(**V3 | CASES[name])
+    assert_attention(Runner("triton")(op), want, op.q.dtype)
 
 
 @pytest.mark.gpu
@@ -86,11 +107,21 @@ def test_scores_that_keep_rising():
     assert_attention(Runner("triton")(op), want, op.q.dtype)
 
 
-@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-def test_picked_on_sm_90_alone(case):
-    op, _ = attention_case(**V3 | case, oracle=False)
+@pytest.mark.parametrize("name", CASES)
+def test_picked_on_sm_90_alone(name):
+    op, _ = attention_case(**V3 | CASES[name], oracle=False)
     assert is_special(kernels_for(op))
+    assert any("few_rows" in kernel for kernel in kernels_for(op)) == name.startswith("few rows")
     assert not is_special(kernels_for(op, 80) + kernels_for(op, 100))
+    assert not any("few_rows" in kernel for kernel in kernels_for(dataclasses.replace(op, batch_invariant=True)))
+
+
+@pytest.mark.parametrize("heads", [16, 128])
+def test_the_batch_size_does_not_change_the_kernels(heads):
+    recorder = RecordingLauncher(TARGETS[90])
+    for batch in (1, 2, 3, 16, 17):
+        run_with(attention_case(**V3 | dict(heads=heads, lengths=(600,) * batch), oracle=False)[0], recorder)
+    assert len({launch.kernel.identifier for launch in recorder.launches}) == 2
 
 
 @pytest.mark.parametrize("name", BUILT_WITHOUT_A_CARD)

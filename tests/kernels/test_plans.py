@@ -25,7 +25,7 @@ def test_a_long_sequence_is_shared_and_short_ones_are_not():
     op, want = attention_case(lengths=(9, 70, 6000, 30), dtype=BF16)
     launcher = SharesLauncher()
     assert_attention(run_with(op, launcher), want, BF16)
-    rows, first_row, split, splits = launcher.shares[launcher.shares[:, 0] > 0].T
+    rows, first_row, split, splits = launcher.shares[launcher.shares[:, 0] > 0, :4].T
     assert (first_row == 2 * 4).all() and (rows == 4).all()
     assert split.tolist() == list(range(splits[0])) and len(split) >= 9
 

@@ -23,11 +23,14 @@ READERS = {
     "indexer 8-bit": lambda: cases.indexer_case((20, 40), [1, 3], fp8=True)[0],
 }
 # A real model's sizes, for which a card may have schedules of its own.
+REAL_SIZES = dict(lengths=(20, 300), queries=[1, 3], heads=64, latent=512, rope=64, page_size=64, dtype=torch.bfloat16)
 FULL_SIZE = {
     "dense": {},
     "dense 8-bit": {"fp8": True},
     "expanded": {"projected": (128, 128), "form": "expanded"},
     "sparse": {"selected": 64},
+    "few rows": {"queries": 1, "heads": 16},
+    "few rows, small pages": {"queries": 1, "heads": 16, "page_size": 16},
 }
 MISTAKES = [
     ("block_table", lambda table: table + 7),
@@ -50,18 +53,19 @@ def test_readers(runner, kind):
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", FULL_SIZE)
 def test_readers_at_full_size(kind):
-    op, _ = cases.attention_case((20, 300), [1, 3], 64, 512, 64, 64, torch.bfloat16, oracle=False, **FULL_SIZE[kind])
+    op, _ = cases.attention_case(**REAL_SIZES | FULL_SIZE[kind], oracle=False)
     assert_named_or_contained(cases.Runner("triton"), op)
 
 
 def assert_named_or_contained(runner, op):
     right = runner(op)
-    for name, spoil in MISTAKES:
+    mistakes = [(name, spoil) for name, spoil in MISTAKES if name in op.tensors()]
+    for name, spoil in mistakes:
         bad = dataclasses.replace(op, **{name: spoil(getattr(op, name))})
         with pytest.raises(ValueError, match=name):
             runner(dataclasses.replace(bad, checked=True))
         assert [result.shape for result in runner(bad, checks=False)] == [result.shape for result in right]
-    for name in ("block_table", "key_end", "query_start_loc"):
+    for name in dict(mistakes):
         with pytest.raises(ValueError, match=f"{name} has dtype torch.float32"):
             runner(dataclasses.replace(op, **{name: getattr(op, name).float()}))
 
