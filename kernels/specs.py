@@ -120,7 +120,7 @@ class HopperLatentSpec(AttentionSpec):
 
 @dataclass(frozen=True, kw_only=True)
 class HopperFewRowsSpec(HopperLatentSpec):
-    """Up to 32 rows, on one computing warpgroup. Other warps plan and copy."""
+    """Up to 32 rows, on one warpgroup that computes and one that plans and copies."""
 
     skeleton = "hopper_few_rows"
 
