@@ -30,6 +30,15 @@ def test_a_long_sequence_is_shared_and_short_ones_are_not():
     assert split.tolist() == list(range(splits[0])) and len(split) >= 9
 
 
+@pytest.mark.parametrize("splits", [5, 17, 49])
+def test_each_shape_of_merge_takes_every_split(splits, monkeypatch):
+    monkeypatch.setattr(plans, "split_count", lambda *_: splits)
+    op, want = attention_case(lengths=(64 * splits,), dtype=BF16, sinks=True)
+    launcher = SharesLauncher()
+    assert_attention(run_with(op, launcher), want, BF16)
+    assert launcher.shares[:, 3].tolist() == [splits] * splits
+
+
 def test_the_launch_does_not_depend_on_the_lengths():
     op, _ = attention_case(lengths=(900, 900), dtype=BF16, oracle=False)
     recorders = RecordingLauncher(TARGETS[90]), RecordingLauncher(TARGETS[90])
