@@ -6,12 +6,13 @@ from .kv_update import CacheSlots, KvUpdate
 from .materialise import Materialise
 from .moe import Moe, ReduceIfNeeded
 from .op import KERNELS, Op, bind, op_class
-from .project import Project
+from .project import Dequantise, Project, ProjectHeads
 from .shards import GatherHeads, GatherShards, MergeShards
 
 __all__ = [
     "KERNELS",
     "CacheSlots",
+    "Dequantise",
     "GatherHeads",
     "GatherShards",
     "IndexerTopk",
@@ -22,6 +23,7 @@ __all__ = [
     "Moe",
     "Op",
     "Project",
+    "ProjectHeads",
     "RankSelection",
     "ReduceIfNeeded",
     "SparseAttention",

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from . import formats
 from .checks import FLOATS, INTEGERS, expect, expect_one_of, expect_together
-from .op import arguments, define
+from .op import added, arguments, define
 from .reader import BLOCK_ELEMENTS, Queries, Reader
+from .weights import Weight
 
 FORMS = ("auto", "absorbed", "expanded")
 _KEY_BLOCK = 1024
@@ -34,6 +35,7 @@ class Attention(Reader):
     are those projections of the latent. Without them `q` is already absorbed and the values are the latents.
     `form` says where the projections are applied, which changes cost and rounding only. The log-sum-exp is natural
     and leaves `sinks` `[heads]` out. A query with no visible key gives 0 and -inf.
+    With a `weight_format`, the two weights are codes, whose scales are `key_scales` and `value_scales`.
     """
 
     returns = "(Tensor, Tensor)"
@@ -47,6 +49,17 @@ class Attention(Reader):
     sinks: Tensor | None = None
     softcap: float | None = None
     form: str = "auto"
+    key_scales: list[Tensor] | None = added(None)
+    value_scales: list[Tensor] | None = added(None)
+    weight_format: str = added("")
+
+    @property
+    def up_projections(self) -> tuple[Weight, Weight] | None:
+        """To the keys and to the values."""
+        if self.key_weight is None or self.value_weight is None:
+            return None
+        keys = Weight.of(self.key_weight, self.key_scales, self.weight_format)
+        return keys, Weight.of(self.value_weight, self.value_scales, self.weight_format)
 
     @property
     def cache(self) -> Tensor:
@@ -54,7 +67,7 @@ class Attention(Reader):
 
     @property
     def latent_width(self) -> Any:
-        return (self.q if self.key_weight is None else self.key_weight).shape[-1]
+        return (self.up_projections or [self.q])[0].shape[-1]
 
     @property
     def rope_width(self) -> Any:
@@ -78,8 +91,11 @@ class Attention(Reader):
         expect_one_of("form", self.form, FORMS)
         expect_one_of("cache_format", self.cache_format, (formats.PLAIN, formats.FP8_ROW))
         expect_together(key_weight=self.key_weight, value_weight=self.value_weight)
-        expect("key_weight", self.key_weight, (heads, width, "latent"), [self.q.dtype])
-        expect("value_weight", self.value_weight, (heads, "value width", self.latent_width), [self.q.dtype])
+        if weights := self.up_projections:
+            weights[0].check("key_weight", (heads, width, "latent"), self.q)
+            weights[1].check("value_weight", (heads, "value width", self.latent_width), self.q)
+        elif self.key_scales or self.value_scales or self.weight_format:
+            raise ValueError("scales and a weight_format need key_weight and value_weight")
         formats.check_cache("latent_cache", self.latent_cache, self.cache_format, self.cache_row)
         expect_together(q_rope=self.q_rope, rope_cache=self.rope_cache)
         expect("q_rope", self.q_rope, (*self.q.shape[:3], "rope width"), [self.q.dtype])
@@ -129,14 +145,14 @@ class Attention(Reader):
         return rows.to(self.accumulator).masked_fill_(~used.view(*used.shape, *[1] * (rows.ndim - used.ndim)), 0)
 
     def _absorb(self, q: Tensor) -> Tensor:
-        if self.key_weight is not None:
-            q = torch.bmm(q.transpose(0, 1), self.key_weight).transpose(0, 1)
+        if weights := self.up_projections:
+            q = weights[0].project_heads(q.transpose(0, 1), transposed=True).transpose(0, 1)
         return q.to(self.accumulator)
 
     def _project(self, mixed: Tensor) -> Tensor:
-        if self.value_weight is None:
-            return mixed
-        return torch.bmm(mixed.to(self.q.dtype).transpose(0, 1), self.value_weight.mT).transpose(0, 1)
+        if weights := self.up_projections:
+            return weights[1].project_heads(mixed.to(self.q.dtype).transpose(0, 1)).transpose(0, 1)
+        return mixed
 
     def _softmax(self, products: Tensor, visible: Tensor, bias: Tensor | float) -> tuple[Tensor, Tensor]:
         scores = products * self.scale
@@ -187,9 +203,9 @@ class MlaAttention(Attention):
         return out if expanded else self._project(out), lse
 
     def _expand(self, latent: Tensor) -> tuple[Tensor, Tensor]:
-        assert self.key_weight is not None and self.value_weight is not None
+        assert self.up_projections is not None
         latent = latent.to(self.q.dtype).expand(self.q.shape[2], -1, -1)
-        key, value = (torch.bmm(latent, weight.mT) for weight in (self.key_weight, self.value_weight))
+        key, value = (weight.project_heads(latent) for weight in self.up_projections)
         return key.to(self.accumulator), value.to(self.accumulator)
 
 

@@ -1,7 +1,7 @@
 """Routed experts with their reduction across ranks, and that reduction alone."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -10,8 +10,9 @@ from torch.nn import functional
 from .checks import FLOATS, INTEGERS, expect, expect_one_of, expect_together
 from .collectives import Ranks
 from .moe_exchange import run_across_ranks
-from .op import Op, define
+from .op import Op, added, define
 from .policy import ALL_TO_ALL, METHODS, Batch, choose_method
+from .weights import Weight, check_products
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -20,6 +21,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
 }
 SHARDINGS = ("experts", "partial", "replicated")
+Matrices = tuple[Weight, Weight, Weight]
 
 
 @define
@@ -30,7 +32,11 @@ class Moe(Op):
     on both sides. An id that names no expert, such as -1, selects nothing. With `batch_invariant`, the kernels give a
     token the same bits whatever other tokens the call holds; the sum across ranks is not covered.
 
-    group           The name of a process group. The remaining arguments apply only with one.
+    With a `weight_format`, the routed experts' weights are codes, and `gate_scales` and so on their scales. So are the
+    shared experts' with a `shared_format`.
+
+    group           The name of a process group. The remaining arguments apply only with one, except that
+                    `sharding="partial"` without one leaves the sum across ranks to the caller.
     sharding        "experts": rank r holds the r-th run of experts, and `expert_ids` count across all ranks.
                     "partial": each rank's result is one term of the sum, as when every expert is cut by width.
                     "replicated": every rank holds all the experts, and they share the work.
@@ -61,6 +67,39 @@ class Moe(Op):
     padded_tokens: int = 0
     method: str = "auto"
     batch_invariant: bool = False
+    gate_scales: list[Tensor] | None = added(None)
+    up_scales: list[Tensor] | None = added(None)
+    down_scales: list[Tensor] | None = added(None)
+    weight_format: str = added("")
+    shared_gate_scales: list[Tensor] | None = added(None)
+    shared_up_scales: list[Tensor] | None = added(None)
+    shared_down_scales: list[Tensor] | None = added(None)
+    shared_format: str = added("")
+    products: str = added("wide")
+
+    @property
+    def routed(self) -> Matrices:
+        """Gate, up and down."""
+        return (
+            Weight.of(self.gate_weight, self.gate_scales, self.weight_format),
+            Weight.of(self.up_weight, self.up_scales, self.weight_format),
+            Weight.of(self.down_weight, self.down_scales, self.weight_format),
+        )
+
+    @property
+    def shared(self) -> Matrices | None:
+        if self.shared_weights is None:
+            return None
+        gate, up, down = self.shared_weights
+        return (
+            Weight.of(gate, self.shared_gate_scales, self.shared_format),
+            Weight.of(up, self.shared_up_scales, self.shared_format),
+            Weight.of(down, self.shared_down_scales, self.shared_format),
+        )
+
+    @property
+    def matrices(self) -> list[Weight]:
+        return [*self.routed, *(self.shared or ())]
 
     @property
     def shared_weights(self) -> tuple[Tensor, Tensor, Tensor] | None:
@@ -70,13 +109,11 @@ class Moe(Op):
 
     def check(self) -> None:
         expect("hidden", self.hidden, ("tokens", "hidden size"), FLOATS)
-        (tokens, size), dtype = self.hidden.shape, [self.hidden.dtype]
+        tokens, size = self.hidden.shape
         expect("expert_ids", self.expert_ids, (tokens, "k"), INTEGERS)
         expect("expert_weights", self.expert_weights, self.expert_ids.shape, FLOATS)
-        expect("gate_weight", self.gate_weight, ("experts", "width", size), dtype)
+        self._check_matrices("", self.routed, "experts")
         experts, width, _ = self.gate_weight.shape
-        expect("up_weight", self.up_weight, (experts, width, size), dtype)
-        expect("down_weight", self.down_weight, (experts, size, width), dtype)
         if any(isinstance(count, int) and not count for count in (experts, width, size, self.expert_ids.shape[1])):
             raise ValueError("the number of experts, their width, the hidden size and k must all be positive")
         expect_together(
@@ -84,14 +121,21 @@ class Moe(Op):
             shared_up_weight=self.shared_up_weight,
             shared_down_weight=self.shared_down_weight,
         )
-        if self.shared_gate_weight is not None:
-            expect("shared_gate_weight", self.shared_gate_weight, ("width", size), dtype)
-            expect("shared_up_weight", self.shared_up_weight, self.shared_gate_weight.shape, dtype)
-            expect("shared_down_weight", self.shared_down_weight, self.shared_gate_weight.shape[::-1], dtype)
+        if shared := self.shared:
+            self._check_matrices("shared_", shared)
+        check_products(self.products, self.matrices, self.hidden)
         expect_one_of("activation", self.activation, ACTIVATIONS)
         if self.limit is not None and not 0 < self.limit < torch.inf:
             raise ValueError(f"limit is {self.limit}; it must be positive and finite")
         self._check_parallelism()
+
+    def _check_matrices(self, prefix: str, matrices: Matrices, *leading: str) -> None:
+        (gate, up, down), size = matrices, self.hidden.shape[1]
+        gate.check(f"{prefix}gate_weight", (*leading, "width", size), self.hidden)
+        up.check(f"{prefix}up_weight", gate.shape, self.hidden)
+        down.check(f"{prefix}down_weight", (*gate.shape[:-2], size, gate.shape[-2]), self.hidden)
+        if [level.dtype for level in gate.scales] != [level.dtype for level in up.scales]:
+            raise ValueError(f"{prefix}gate_scales and {prefix}up_scales must be of the same types")
 
     def _check_parallelism(self) -> None:
         expect_one_of("sharding", self.sharding, SHARDINGS)
@@ -123,17 +167,17 @@ class Moe(Op):
                 chosen = self.expert_ids == expert
                 tokens = chosen.any(1).nonzero()[:, 0]
                 weights = self.expert_weights[tokens].to(accumulator).where(chosen[tokens], 0).sum(1, keepdim=True)
-                matrices = self.gate_weight[expert], self.up_weight[expert], self.down_weight[expert]
-                total[tokens] += self._expert(self.hidden[tokens], *matrices, self.limit) * weights
-        if self.shared_weights is not None:
-            total += self._expert(self.hidden, *self.shared_weights, None)
+                matrices = [weight[expert] for weight in self.routed]
+                total[tokens] += self._expert(self.hidden[tokens], matrices, self.limit) * weights
+        if shared := self.shared:
+            total += self._expert(self.hidden, shared, None)
         return total.to(self.hidden.dtype)
 
-    def _expert(self, rows: Tensor, gate: Tensor, up: Tensor, down: Tensor, limit: float | None) -> Tensor:
-        gate, up = rows @ gate.T, rows @ up.T
+    def _expert(self, rows: Tensor, matrices: Sequence[Weight], limit: float | None) -> Tensor:
+        gate, up = (weight.project(rows, self.products) for weight in matrices[:2])
         if limit is not None:
             gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-        return (ACTIVATIONS[self.activation](gate) * up) @ down.T
+        return matrices[2].project(ACTIVATIONS[self.activation](gate) * up, self.products)
 
 
 @define

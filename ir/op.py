@@ -21,6 +21,7 @@ _SCHEMA_TYPES: dict[Any, str] = {
     float | None: "float?",
     bool: "bool",
     str: "str",
+    torch.dtype: "ScalarType",
 }
 
 
@@ -76,6 +77,11 @@ class Op:
 OpT = TypeVar("OpT", bound=Op)
 
 
+def added(default: Any) -> Any:
+    """The default of an argument that goes last in the schema, so that those of a released op keep their places."""
+    return dataclasses.field(default=default, metadata={"added": True})
+
+
 @dataclass_transform(frozen_default=True, kw_only_default=True)
 def arguments(cls: type[OpT]) -> type[OpT]:
     """Declare arguments that several ops share."""
@@ -87,7 +93,10 @@ def define(cls: type[OpT]) -> type[OpT]:
     """Register `cls` as `torch.ops.latentc.<cls.name>`. Required arguments come first in the schema."""
     cls = arguments(cls)
     common = {field.name for field in dataclasses.fields(Op)}
-    fields = sorted(dataclasses.fields(cls), key=lambda f: (f.default is not dataclasses.MISSING, f.name in common))
+    fields = sorted(
+        dataclasses.fields(cls),
+        key=lambda f: (f.default is not dataclasses.MISSING, "added" in f.metadata, f.name in common),
+    )
     cls.parameters = tuple(field.name for field in fields)
 
     def called_with(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Op:

@@ -1,10 +1,11 @@
-"""Several projections of the same few rows, as one op."""
+"""Products of rows with weights, which may be packed, and the op that stands for a packed weight's values."""
 
 import torch
 from torch import Tensor
 
-from .checks import expect
-from .op import Op, define
+from .checks import FLOATS, expect
+from .op import Op, added, define
+from .weights import Weight, check_products
 
 HALF_FLOATS = (torch.bfloat16, torch.float16)
 MOST_WEIGHTS = 4
@@ -12,25 +13,108 @@ MOST_WEIGHTS = 4
 
 @define
 class Project(Op):
-    """`rows @ weight.T` for each of `weights`, which are read where they lie if they are contiguous."""
+    """`rows @ weight.T` for each of `weights`, which are read where they lie if they are contiguous.
+
+    With a `weight_format`, `weights` holds codes, and `scales` the scales of one weight after those of another.
+    """
 
     name = "project"
     returns = "Tensor[]"
 
     rows: Tensor
     weights: list[Tensor]
+    scales: list[Tensor] | None = added(None)
+    weight_format: str = added("")
+    products: str = added("wide")
+    batch_invariant: bool = added(False)
+
+    @property
+    def matrices(self) -> list[Weight]:
+        scales = self.scales or []
+        levels = len(scales) // len(self.weights)
+        return [
+            Weight.of(codes, scales[number * levels : (number + 1) * levels], self.weight_format)
+            for number, codes in enumerate(self.weights)
+        ]
 
     def check(self) -> None:
-        expect("rows", self.rows, ("tokens", "width"), HALF_FLOATS)
+        expect("rows", self.rows, ("tokens", "width"), FLOATS if self.weight_format else HALF_FLOATS)
         if not 1 <= len(self.weights) <= MOST_WEIGHTS:
             raise ValueError(f"weights holds {len(self.weights)} tensors; expected 1 to {MOST_WEIGHTS}")
-        for weight in self.weights:
-            expect("weights", weight, ("outputs", self.rows.shape[1]), [self.rows.dtype])
-            if weight.device != self.rows.device:
-                raise ValueError(f"weights are on {weight.device}, but rows is on {self.rows.device}")
+        if len(self.scales or ()) % len(self.weights):
+            raise ValueError("scales must hold equally many tensors for each of weights")
+        for weight in self.matrices:
+            weight.check("weights", ("outputs", self.rows.shape[1]), self.rows)
+        if len({tuple(level.dtype for level in weight.scales) for weight in self.matrices}) > 1:
+            raise ValueError("the scales of all weights must be of the same types")
+        check_products(self.products, self.matrices, self.rows)
 
     def empty_outputs(self) -> list[Tensor]:
         return [self.rows.new_empty((self.rows.shape[0], weight.shape[0])) for weight in self.weights]
 
     def reference(self) -> list[Tensor]:
-        return [torch.nn.functional.linear(self.rows, weight) for weight in self.weights]
+        return [weight.project(self.rows, self.products) for weight in self.matrices]
+
+
+@define
+class ProjectHeads(Op):
+    """`rows` `[batch, queries, heads, width]` by each head's `weight.T` or, if `transposed`, by its `weight`."""
+
+    name = "project_heads"
+    returns = "Tensor"
+
+    rows: Tensor
+    weight: Tensor
+    scales: list[Tensor] | None = None
+    weight_format: str = ""
+    transposed: bool = False
+    batch_invariant: bool = False
+
+    @property
+    def matrices(self) -> Weight:
+        return Weight.of(self.weight, self.scales, self.weight_format)
+
+    def check(self) -> None:
+        expect("rows", self.rows, ("batch", "queries", "heads", "width"), FLOATS)
+        heads, width = self.rows.shape[2:]
+        self.matrices.check("weight", (heads, width, "outputs") if self.transposed else (heads, "outputs", width), self.rows)
+
+    def empty_outputs(self) -> Tensor:
+        return self.rows.new_empty((*self.rows.shape[:3], self.matrices.shape[2 if self.transposed else 1]))
+
+    def reference(self) -> Tensor:
+        out = self.empty_outputs()
+        by_head = self.matrices.project_heads(self.rows.flatten(0, 1).transpose(0, 1), self.transposed)
+        return out.copy_(by_head.transpose(0, 1).unflatten(0, out.shape[:2]))
+
+
+@define
+class Dequantise(Op):
+    """The values of a packed matrix. The passes reason about this, and then fold it into the ops that multiply by it.
+
+    `products` is for those ops.
+    """
+
+    name = "dequantise"
+    returns = "Tensor"
+
+    codes: Tensor
+    scales: list[Tensor]
+    weight_format: str
+    dtype: torch.dtype
+    products: str = "wide"
+
+    @property
+    def matrix(self) -> Weight:
+        return Weight.of(self.codes, self.scales, self.weight_format)
+
+    def check(self) -> None:
+        if self.dtype not in FLOATS or not self.weight_format:
+            raise ValueError("it needs a weight_format and a floating-point dtype")
+        self.matrix.check("codes", ("rows", "columns"), self.codes)
+
+    def empty_outputs(self) -> Tensor:
+        return self.codes.new_empty(self.matrix.shape, dtype=self.dtype)
+
+    def reference(self) -> Tensor:
+        return self.matrix.values(self.dtype).contiguous()

@@ -169,10 +169,16 @@ def settle_triton_cache(device: torch.device) -> None:
     Left to it, they would differ between a cold process and one that hits its caches, which would then miss Triton's.
     """
     from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
+
+    settle_assembler()
+    os.environ.setdefault("TRITON_CACHE_DIR", triton_cache_dir(device.index or 0))
+
+
+def settle_assembler() -> None:
+    """Points Triton at torch's own ptxas, if torch has one and the user has named none."""
     from torch._inductor.runtime.compile_tasks import _set_triton_ptxas_path
 
     _set_triton_ptxas_path()
-    os.environ.setdefault("TRITON_CACHE_DIR", triton_cache_dir(device.index or 0))
 
 
 def reset_inductor() -> None:

@@ -72,9 +72,15 @@ def _addresses_are_not_borrowed(graph: fx.Graph) -> Iterator[Violation]:
             yield node, f"the indexer and the attention share one {argument}; each needs its own"
 
 
+def leaves_sum_to_caller(moe: fx.Node) -> bool:
+    given = named_arguments(moe)
+    return given.get("sharding") == "partial" and not given.get("group")
+
+
 def _routed_reductions_are_inside(graph: fx.Graph) -> Iterator[Violation]:
+    complete = [node for node in nodes_of(graph, Moe) if not leaves_sum_to_caller(node)]
     # One walk serves all layers, since each one's result reaches the end of the graph through the residual.
-    if (reduction := reduction_after(*nodes_of(graph, Moe), *nodes_of(graph, ReduceIfNeeded))) is not None:
+    if (reduction := reduction_after(*complete, *nodes_of(graph, ReduceIfNeeded))) is not None:
         yield reduction, "routed experts are reduced outside their op, whose result is complete; give it the group"
 
 

@@ -1,5 +1,6 @@
 """Ways to run a generated kernel: on a card, in Triton's interpreter, or only as far as its source or binary."""
 
+import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,10 @@ Grid = tuple[int, ...]
 
 class TooLarge(RuntimeError):
     """The kernel needs more shared memory than the card has. Nothing was launched."""
+
+
+class BuildFailure(RuntimeError):
+    """This Triton cannot build a kernel that is written in Gluon. Nothing was launched, and the user was warned."""
 
 
 def strided(name: str, tensor: Tensor | None, axes: str) -> Arguments:
@@ -52,18 +57,27 @@ class CardLauncher(Launcher):
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.target = target_of(device)
-        self._too_large: set[Kernel] = set()
+        self._refused: dict[Kernel, type[RuntimeError]] = {}
         binary_cache.install()
 
     def _run(self, kernel: Kernel, grid: Grid, arguments: Arguments) -> None:
-        if kernel not in self._too_large:
+        if kernel not in self._refused:
             try:
                 with torch.cuda.device(self.device):
                     kernel.function[grid](*arguments.values(), **kernel.options)
                 return
             except triton_internals.OutOfResources:
-                self._too_large.add(kernel)
-        raise TooLarge(kernel.identifier)
+                self._refused[kernel] = TooLarge
+            except triton_internals.BUILD_ERRORS as error:
+                if not kernel.spec.gluon:
+                    raise
+                self._refused[kernel] = BuildFailure
+                reason = (str(error).strip().splitlines() or [type(error).__name__])[-1]
+                warnings.warn(
+                    f"latentc uses a slower, portable kernel: this Triton cannot build {kernel.spec.name} ({reason})",
+                    stacklevel=1,
+                )
+        raise self._refused[kernel](kernel.identifier)
 
 
 class InterpretingLauncher(Launcher):

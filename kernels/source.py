@@ -1,5 +1,6 @@
 """Fills a skeleton from a spec, and loads the result."""
 
+import ast
 import functools
 import hashlib
 import linecache
@@ -12,8 +13,8 @@ from typing import Any
 
 import jinja2
 
+from . import triton_internals
 from .specs import Spec
-from .triton_internals import gluon_imports
 
 MOST_SPLITS = 128
 # A split tells the merge its block's number of rows and first row, its own number, the number of splits, and where
@@ -41,6 +42,7 @@ _SKELETONS = jinja2.Environment(
     lstrip_blocks=True,
 )
 _SKELETONS.filters["padded"] = padded
+_SKELETONS.tests["matching"] = lambda name, pattern: re.match(pattern, name) is not None
 _SKELETONS.globals.update(EXPANDED_TILE=EXPANDED_TILE, SHARE_FIELDS=SHARE_FIELDS, MOST_BALANCED=MOST_BALANCED)
 _SKELETONS.globals.update(FIXED_SPLIT_KEYS=FIXED_SPLIT_KEYS, LONGEST_LINE=LONGEST_LINE)
 _SKELETONS.globals.update(LOG2E=math.log2(math.e), LN2=math.log(2), MOST_SPLITS=MOST_SPLITS)
@@ -62,7 +64,8 @@ class Kernel:
         linecache.cache[filename] = (len(self.source), None, self.source.splitlines(keepends=True), filename)
         namespace: dict[str, Any] = {"__name__": "latentc_generated"}
         exec(compile(self.source, filename, "exec"), namespace)
-        return namespace[self.spec.name]
+        function = namespace[self.spec.name]
+        return triton_internals.with_older_assembler(function) if self.spec.fills_registers else function
 
     @property
     def options(self) -> dict[str, Any]:
@@ -86,9 +89,32 @@ def generate(spec: Spec, parameters: tuple[str, ...]) -> Kernel:
     ])  # fmt: skip
     skeleton = _SKELETONS.get_template(f"{spec.skeleton}.py.jinja")
     body = skeleton.render(spec=spec, signature=signature, parameters=parameters).strip()
-    imports = gluon_imports() if spec.gluon else "import triton\nimport triton.language as tl\n"
+    imports = triton_internals.gluon_imports() if spec.gluon else "import triton\nimport triton.language as tl\n"
     header = f"{_wrap(repr(spec), '# ')}\n{imports}\n\n"
-    return Kernel(spec, header + re.sub(r"\n\s*\n(?= )", "\n\n", body) + "\n")
+    return Kernel(spec, header + _steps_called_by(body) + re.sub(r"\n\s*\n(?= )", "\n\n", body) + "\n")
+
+
+@functools.cache
+def _steps() -> dict[str, str]:
+    """The source of every function in `steps/`, by its name."""
+    sources = {}
+    for path in sorted((Path(__file__).parent / "steps").glob("*.py")):
+        text = path.read_text(encoding="utf-8")
+        for node in ast.parse(text).body:
+            if isinstance(node, ast.FunctionDef):
+                sources[node.name] = "\n".join(text.splitlines()[node.decorator_list[0].lineno - 1 : node.end_lineno])
+    return sources
+
+
+def _steps_called_by(body: str) -> str:
+    """Steps are copied in rather than imported, so that a kernel's source is whole in a dump and in its digest."""
+    needed: set[str] = set()
+    pending = [body]
+    while pending:
+        for name in set(re.findall(r"(\w+)\(", pending.pop())) & _steps().keys() - needed:
+            needed.add(name)
+            pending.append(_steps()[name])
+    return "".join(f"{source}\n\n\n" for name, source in _steps().items() if name in needed)
 
 
 def _wrap(text: str, prefix: str) -> str:

@@ -50,6 +50,21 @@ class Field:
     per_head: bool = False
 
 
+@dataclass(frozen=True)
+class Packing:
+    """How a weight is stored. The defaults are those of one that is not packed."""
+
+    code: str = "float"
+    scale: str = ""
+    block_rows: int = 1
+    group: int = 1  # a block's columns
+    levels: int = 0  # 1 with scales, and 2 with a factor for the whole matrix too
+
+    def bytes_of(self, values: int) -> int:
+        """Of a packed weight."""
+        return values if self.code == "e4m3" else values // 2
+
+
 @dataclass(frozen=True, kw_only=True)
 class Spec:
     skeleton: ClassVar[str]
@@ -57,6 +72,7 @@ class Spec:
     vectorised: ClassVar[tuple[str, ...]] = ()
     asserts: ClassVar[bool] = False
     gluon: ClassVar[bool] = False
+    fills_registers: ClassVar[bool] = False  # so that its speed depends on the assembler
     contracts: ClassVar[bool] = True  # whether a product and a sum may become one instruction, with one rounding
 
     schedule: Schedule
@@ -73,6 +89,11 @@ class ComputeSpec(Spec):
     dtype: str  # of the matrix products' operands
     tf32: bool = False
     native_fp8: bool = False
+
+    def weight_constants(self, packing: Packing, width: int) -> str:
+        """The arguments that describe a weight to the steps of `steps/products.py`."""
+        stored = f"CODE={packing.code!r}, SCALE={packing.scale!r}, GROUP={packing.group}"
+        return f"WIDTH={width}, {stored}, NATIVE_FP8={self.native_fp8}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,6 +115,7 @@ class AttentionSpec(ComputeSpec):
     sinks: bool = False
     invariant: bool = False
     overlaps_merge: bool = False
+    warpgroups: bool = False  # whether the portable skeleton's products become those of sm_90's warpgroups
 
     @property
     def balances(self) -> bool:
@@ -114,6 +136,7 @@ class HopperLatentSpec(AttentionSpec):
 
     skeleton = "hopper_latent"
     gluon = True
+    fills_registers = True
 
     bulk_copies: bool  # whole tiles by TMA, rather than row by row
 
@@ -123,6 +146,7 @@ class HopperFewRowsSpec(HopperLatentSpec):
     """Up to 32 rows, on one warpgroup that computes and one that plans and copies."""
 
     skeleton = "hopper_few_rows"
+    fills_registers = False
 
     @property
     def name(self) -> str:
@@ -159,6 +183,7 @@ class ExpandSpec(ComputeSpec):
     width: int
     depth: int  # latent values per step of the product
     paging: Paging
+    packing: Packing = Packing()
 
 
 @dataclass(frozen=True, kw_only=True)

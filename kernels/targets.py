@@ -12,6 +12,7 @@ class Target:
     arch: int
     multiprocessors: int
     shared_bytes: int  # the most that one program may use
+    assembles: bool = True  # whether kernels may hold inline assembly
 
     @property
     def has_fp8(self) -> bool:
@@ -31,7 +32,7 @@ TARGETS = {
     120: Target(120, 170, 101_376),
 }
 # Few multiprocessors keep interpretation quick, and still split the keys of a small batch.
-INTERPRETER = Target(80, 12, 166_912)
+INTERPRETER = Target(80, 12, 166_912, assembles=False)
 OLDEST_ARCH = 80
 
 

@@ -2,9 +2,13 @@
 
 import contextlib
 import functools
+import hashlib
 import importlib
+import pkgutil
 import threading
+from collections import defaultdict
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -13,39 +17,67 @@ import torch
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia import compiler as nvidia
 from triton.compiler import ASTSource, make_backend
+from triton.errors import TritonError
 from triton.runtime import interpreter
+from triton.runtime.cache import get_cache_manager
 from triton.runtime.errors import OutOfResources
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-__all__ = ["OutOfResources", "cross_compile", "gluon_imports", "gluon_obstacle", "interpret", "tile_descriptor"]
+__all__ = ["OutOfResources"]
 
-# The releases whose Gluon the Hopper skeletons build with, and what each calls the barrier among warps.
-_GLUON_BARRIERS = {"3.6": "thread_barrier", "3.7": "barrier"}
+# A failed compiler pass is a plain RuntimeError.
+BUILD_ERRORS = (TritonError, RuntimeError)
+
+_GLUON = "triton.experimental.gluon"
+# What the Hopper skeletons call each part of Gluon, its module, and its spellings from the newest to the oldest.
+_GLUON_PARTS = {
+    "sync_warps": ("language", "barrier", "thread_barrier"),
+    "reinterpret": ("language", "shared_memory_descriptor.reinterpret", "shared_memory_descriptor._reinterpret"),
+    "TensorDescriptor": ("nvidia.hopper", "TensorDescriptor"),
+    "warp_specialize": ("language", "warp_specialize"),
+    "async_copy": ("language.nvidia.ampere", "async_copy"),
+    "copy_rows": ("language.nvidia.ampere", "async_copy.async_load", "async_copy.async_copy_global_to_shared"),
+    "copy_tile": ("language.nvidia.hopper", "tma.async_load", "tma.async_copy_global_to_shared"),
+    **{
+        name: ("language.nvidia.hopper", name)
+        for name in ("fence_async_shared", "mbarrier", "warpgroup_mma", "warpgroup_mma_init", "warpgroup_mma_wait")
+    },
+}
 # The interpreter patches `triton.language` for the whole process while it runs.
 _INTERPRETING = threading.Lock()
 
 
-def gluon_obstacle() -> str | None:
-    """Why the Hopper schedules cannot be used with this Triton. Gluon is experimental, and changes between releases."""
-    release = ".".join(triton.__version__.split(".")[:2])
-    if release in _GLUON_BARRIERS:
+@functools.cache
+def _gluon_spellings() -> dict[str, tuple[str, str] | None]:
+    """Each part's module and name in this Triton. Gluon is experimental, and is renamed between releases."""
+
+    def find(module: str, *names: str) -> tuple[str, str] | None:
+        for name in names:
+            with contextlib.suppress(ImportError, AttributeError):
+                pkgutil.resolve_name(f"{_GLUON}.{module}:{name}")
+                return f"{_GLUON}.{module}", name
         return None
-    return f"they are written for the Gluon of Triton {' and '.join(_GLUON_BARRIERS)}, and this is {release}"
+
+    return {part: find(*places) for part, places in _GLUON_PARTS.items()}
+
+
+def gluon_obstacle() -> str | None:
+    """Why the Hopper schedules cannot be used with this Triton."""
+    missing = [_GLUON_PARTS[part][1] for part, found in _gluon_spellings().items() if found is None]
+    return f"the Gluon of Triton {triton.__version__} has no {', '.join(missing)}" if missing else None
 
 
 def gluon_imports() -> str:
     """Gluon's language goes by the name `tl`, so that the portable skeletons' fragments serve it too."""
-    barrier = _GLUON_BARRIERS[".".join(triton.__version__.split(".")[:2])]
-    return (
-        "from triton.experimental import gluon\n"
-        "from triton.experimental.gluon import language as tl\n"
-        f"from triton.experimental.gluon.language import {barrier} as sync_warps\n"
-        "from triton.experimental.gluon.language.nvidia.ampere import async_copy\n"
-        "from triton.experimental.gluon.language.nvidia.hopper import (\n"
-        "    fence_async_shared, mbarrier, tma, warpgroup_mma, warpgroup_mma_init, warpgroup_mma_wait,\n"
-        ")\n"
-    )
+    imports, aliases = ["from triton.experimental import gluon", f"from {_GLUON} import language as tl"], []
+    for part, found in _gluon_spellings().items():
+        assert found is not None
+        module, name = found
+        imports.append(f"from {module} import {name.partition('.')[0]}")
+        aliases += [f"{part} = {name}"] * (part != name)
+    return "\n".join([*dict.fromkeys(imports), "", *aliases, ""])
 
 
 def tile_descriptor(base: torch.Tensor, shape: tuple[int, int], row_stride: int, tile: tuple[int, int]) -> Any:
@@ -67,7 +99,39 @@ def cross_compile(function: Any, arch: int, arguments: dict[str, Any], options: 
     source_class = ASTSource
     if function.is_gluon():
         from triton.experimental.gluon._runtime import GluonASTSource as source_class  # type: ignore[no-redef]
-    return triton.compile(source_class(function, signature, constants, attributes), target, vars(parsed))
+    build = getattr(function, "compile", triton.compile)
+    return build(source_class(function, signature, constants, attributes), target, vars(parsed))
+
+
+def with_older_assembler(function: Any) -> Any:
+    """Has the assembler that Triton keeps for cards before sm_90 assemble `function`, if it has one.
+
+    Triton 3.9 moves sm_90 to ptxas 13.4, which spills in loops that older releases fit into their registers.
+    """
+
+    def bind() -> Any:
+        made = function.create_binder()
+        function.compile = _compile_for_older_assembler
+        return made
+
+    function.compile, function.device_caches = _compile_for_older_assembler, defaultdict(bind)
+    return function
+
+
+def _compile_for_older_assembler(source: Any, target: Any, options: dict[str, Any], **rest: Any) -> Any:
+    older = None
+    with contextlib.suppress(RuntimeError):
+        older = nvidia.get_ptxas(80)
+    if older is None or older.path == nvidia.get_ptxas(target.arch).path:
+        return triton.compile(source, target, options, **rest)
+    # Triton has no setting for one kernel's assembler, so its binary is replaced before it is loaded.
+    binary = triton.compile(source, target, options | {"ptx_version": nvidia.ptx_get_version(older.version)}, **rest)
+    cache = get_cache_manager(hashlib.sha256(f"{binary.hash} {older.version}".encode()).hexdigest())
+    if (path := cache.get_file("reassembled")) is None:
+        backend = make_backend(GPUTarget("cuda", 80, 32))
+        path = cache.put(backend.make_cubin(binary.asm["ptx"], {}, binary.metadata, target.arch), "reassembled")
+    binary.kernel = binary.asm["cubin"] = Path(path).read_bytes()
+    return binary
 
 
 def builder_for_launch() -> Any:
@@ -101,7 +165,7 @@ def _mended_interpreter(tensors: list[torch.Tensor]) -> Iterator[None]:
     cast, dot = builder.cast_impl, builder.create_dot
     load, store, atomic = builder.create_masked_load, builder.create_masked_store, builder.create_atomic_rmw
     patch_language = interpreter._patch_lang
-    extents = [_extent(tensor) for tensor in tensors if tensor.numel()]
+    extents = np.array([_extent(tensor) for tensor in tensors if tensor.numel()], np.uint64).reshape(-1, 2)
 
     def exact_cast(self: Any, source: Any, kind: Any) -> Any:
         # The interpreter holds bf16 as raw integers, and truncates where a card rounds.
@@ -118,10 +182,11 @@ def _mended_interpreter(tensors: list[torch.Tensor]) -> Iterator[None]:
 
     def checked(access: Any, pointer_at: int, mask_at: int) -> Any:
         def guarded(self: Any, *args: Any, **kwargs: Any) -> Any:
-            addresses = args[pointer_at].data[args[mask_at].data.astype(bool)]
-            if addresses.size and not any(a <= addresses.min() and addresses.max() < b for a, b in extents):
+            # A broadcast comparison is held as integers, which Triton 3.9 refuses as a mask.
+            mask = interpreter.TensorHandle(args[mask_at].data.astype(bool), tl.int1)
+            if not _rows_lie_within(args[pointer_at].data, mask.data, extents):
                 raise IndexError("a kernel reached outside its tensors")
-            return access(self, *args, **kwargs)
+            return access(self, *args[:mask_at], mask, *args[mask_at + 1 :], **kwargs)
 
         return guarded
 
@@ -151,6 +216,13 @@ def _mended_interpreter(tensors: list[torch.Tensor]) -> Iterator[None]:
         mock.patch.object(JITFunction, "__call__", call),
     ):
         yield
+
+
+def _rows_lie_within(addresses: Any, mask: Any, extents: Any) -> bool:
+    """Whether each row of a tile stays inside one tensor. The rows of a tile may come from several."""
+    lowest = addresses.min(-1, where=mask, initial=np.iinfo(np.uint64).max, keepdims=True)
+    highest = addresses.max(-1, where=mask, initial=0, keepdims=True)
+    return bool(((extents[:, 0] <= lowest) & (highest < extents[:, 1])).any(-1).all())
 
 
 def _extent(tensor: torch.Tensor) -> tuple[int, int]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..ir.attention import Attention
-from ..kernels.launchers import Arguments, Launcher, TooLarge, needs_wide_offsets, strided
+from ..kernels.launchers import Arguments, BuildFailure, Launcher, TooLarge, needs_wide_offsets, strided
 from ..kernels.source import SHARE_FIELDS, padded
 from ..kernels.specs import AttentionSpec, MergeSpec, Paging, Schedule
 from . import hopper, operands, plans, schedules
@@ -67,6 +67,7 @@ def launch_attention(
             sinks=op.sinks is not None,
             invariant=op.batch_invariant,
             overlaps_merge=launcher.target.overlaps_launches,
+            warpgroups=launcher.target.arch == 90 and schedule.rows >= 64 and op.q.itemsize == 2,
         )
         plan = plans.plan_for(op, spec, key_limit, launcher.target.multiprocessors)
         partials = _partials(spec, plan, out)
@@ -76,7 +77,7 @@ def launch_attention(
         _merge(launcher, spec, plan, results | partials | {"tokens": tokens})
 
     if (special := hopper.choose(launcher.target, op, rope, value, slots, whole_tiles)) is not None:
-        with contextlib.suppress(TooLarge):
+        with contextlib.suppress(TooLarge, BuildFailure):
             return launch(*special)
     if value is None:
         best = schedules.decode_for(heads if op.batch_invariant else tokens * heads)

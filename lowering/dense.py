@@ -9,11 +9,13 @@ from torch import Tensor
 
 from ..ir import formats
 from ..ir.attention import Attention, MlaAttention, SparseAttention
+from ..ir.weights import Weight
 from ..kernels.launchers import Launcher, needs_wide_offsets, strided
 from ..kernels.source import padded
-from ..kernels.specs import ExpandSpec, ProjectHeadsSpec, Schedule
-from . import cost, operands, plans, schedules
+from ..kernels.specs import ExpandSpec, Schedule
+from . import cost, operands, packed, plans, schedules
 from .attention_kernel import launch_attention
+from .heads import project_heads
 from .schedules import ceil_div
 
 AttentionT = TypeVar("AttentionT", bound=Attention)
@@ -44,34 +46,14 @@ def run_absorbed(
         bytes_per_value = op.q.itemsize * plans.fixed_split_count(keys)
     bytes_per_query = op.q.shape[2] * op.latent_width * bytes_per_value
     for piece, (piece_out, piece_lse) in operands.within_budget(op, bytes_per_query, out, lse):
-        if op.key_weight is None or op.value_weight is None:
+        if (weights := op.up_projections) is None:
             attend(launcher, piece, piece_out, piece_lse)
             continue
         q, mixed = (op.q.new_empty((*piece.q.shape[:3], op.latent_width)) for _ in range(2))
-        _project_heads(launcher, op, piece.q, op.key_weight, q)
+        project_heads(launcher, piece.q, weights[0], q, True, op.batch_invariant)
         attend(launcher, dataclasses.replace(piece, q=q, key_weight=None, value_weight=None), mixed, piece_lse)
-        _project_heads(launcher, op, mixed, op.value_weight.mT, piece_out)
+        project_heads(launcher, mixed, weights[1], piece_out, False, op.batch_invariant)
         del q, mixed  # before the next piece asks for its own
-
-
-def _project_heads(launcher: Launcher, op: Attention, source: Tensor, weight: Tensor, out: Tensor) -> None:
-    # A piece is whole sequences or part of one, so `out` stays a view.
-    source, out = (rows.flatten(0, 1).transpose(0, 1) for rows in (source, out))
-    if not op.batch_invariant:
-        torch.bmm(source, weight, out=out)
-        return
-    (heads, rows, inputs), outputs = source.shape, out.shape[2]
-    arguments = strided("source", source, "htc") | strided("weight", weight, "hcn") | strided("out", out, "ht")
-    spec = ProjectHeadsSpec(
-        schedule=schedules.PROJECT_HEADS,
-        wide=needs_wide_offsets(arguments),
-        **operands.precision(source.dtype),
-        inputs=inputs,
-        outputs=outputs,
-        depth=min(256 // source.itemsize**2, padded(inputs)),
-    )
-    grid = ceil_div(rows, spec.schedule.rows), heads, ceil_div(outputs, spec.schedule.keys)
-    launcher.launch(spec, grid, arguments | {"rows": rows})
 
 
 def _expanded_bytes_per_head(op: Attention) -> int:
@@ -128,7 +110,8 @@ def _live_keys(op: Attention) -> tuple[Tensor, Tensor]:
 def _expand_heads(
     launcher: Launcher, op: Attention, group: slice, live: tuple[Tensor, Tensor]
 ) -> tuple[Attention, Tensor]:
-    assert op.key_weight is not None and op.value_weight is not None
+    assert op.up_projections is not None
+    to_keys, to_values = (weight[group] for weight in op.up_projections)
     rope = operands.typed_rope(op.rope_cache, op.cache_format)
     rope_copy = (
         None
@@ -139,20 +122,20 @@ def _expand_heads(
         op,
         q=op.q[:, :, group],
         q_rope=None if op.q_rope is None else op.q_rope[:, :, group],
-        latent_cache=_project(launcher, op, op.key_weight[group], live, rope, rope_copy),
+        latent_cache=_project(launcher, op, to_keys, live, rope, rope_copy),
         rope_cache=None if rope_copy is None else rope_copy[:, : op.key_limit],
         cache_format=formats.PLAIN,
         block_table=None,
         mask=op.mask if op.mask is None or op.mask.shape[2] == 1 else op.mask[:, :, group],
         sinks=None if op.sinks is None else op.sinks[group],
     )
-    return expanded, _project(launcher, op, op.value_weight[group], live)
+    return expanded, _project(launcher, op, to_values, live)
 
 
 def _project(
     launcher: Launcher,
     op: Attention,
-    weight: Tensor,
+    weight: Weight,
     live: tuple[Tensor, Tensor],
     rope: Tensor | None = None,
     rope_copy: Tensor | None = None,
@@ -163,7 +146,7 @@ def _project(
         **operands.cache_arguments("content", op.cache),
         **operands.cache_arguments("rope", rope),
         **operands.paging_arguments(op),
-        **strided("weight", weight, "hdc"),
+        **(packed.weight_arguments("weight", weight, "hn") if weight.format else strided("weight", weight.codes, "hnc")),
         **strided("out", out, "pr"),
         **strided("rope_out", rope_copy, "p"),
         **strided("live_start", live[0], "s"),
@@ -183,6 +166,7 @@ def _project(
             width=width,
             depth=min(128 // op.q.itemsize, padded(latent)),
             paging=operands.paging_of(op, schedule.keys),
+            packing=packed.packing_of(weight),
         )
         programs = (
             op.sequence_count

@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 
-from ..ir import CacheSlots, IndexerTopk, KvUpdate, MlaAttention, Moe, Op, Project, SparseAttention
+from ..ir import CacheSlots, IndexerTopk, KvUpdate, MlaAttention, Moe, Op, Project, ProjectHeads, SparseAttention
+from ..ir.torch_internals import settle_assembler
 from ..kernels.launchers import CardLauncher, InterpretingLauncher, Launcher
 from ..kernels.targets import OLDEST_ARCH, target_of
-from . import cost
+from . import cost, packed
 from .comparison import run_compared
 from .dense import lower_mla_attention
+from .heads import lower_project_heads
 from .indexer import lower_indexer_topk
 from .moe import lower_moe
 from .project import lower_project
@@ -27,6 +29,7 @@ LOWERINGS: dict[type[Op], Callable[[Any, Launcher], Any]] = {
     SparseAttention: lower_sparse_attention,
     Moe: lower_moe,
     Project: lower_project,
+    ProjectHeads: lower_project_heads,
 }
 
 
@@ -64,6 +67,8 @@ def run_with(op: Op, launcher: Launcher) -> Any:
 
 @functools.cache
 def _card_launcher(device: torch.device) -> Launcher:
+    # So that an op is the same binary whether or not a compiled graph has run before it.
+    settle_assembler()
     return CardLauncher(device)
 
 
@@ -78,6 +83,8 @@ def _execute(op: Op) -> Any:
         return _run_reference(op)
     launcher = _card_launcher(op.device) if kernels == "triton" else InterpretingLauncher()
     if op.compare_as:
+        # The reference rounds the rows as the kernels will.
+        op = packed.with_products_chosen(op, launcher.target) if isinstance(op, (Moe, Project)) else op
         return run_compared(op, functools.partial(run_with, launcher=launcher), _run_reference)
     return run_with(op, launcher)
 

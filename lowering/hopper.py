@@ -1,6 +1,7 @@
 """Decides whether an attention can take one of the warp-specialised schedules of sm_90, and sets that one up."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -40,6 +41,8 @@ def choose(
 ) -> tuple[Schedule, Variant] | None:
     packed = op.cache_format != formats.PLAIN
     floats = (op.q, rope, value, None if packed else op.cache)
+    if target.arch == 90 and (reason := obstacle(target)):
+        warnings.warn(f"latentc uses its slower, portable kernels: {reason}", stacklevel=1)
     if (
         obstacle(target)
         or op.q.dtype not in (torch.bfloat16, torch.float16)

@@ -2,16 +2,16 @@
 
 import dataclasses
 
-import torch
 from torch import Tensor
 
 from ..ir.moe import Moe
 from ..ir.moe_exchange import on_one_rank, run_across_ranks
-from ..kernels.launchers import Arguments, Launcher, RecordingLauncher, TooLarge, needs_wide_offsets, strided
-from ..kernels.moe_specs import ExpertSpec, SortPairsSpec, SumExpertsSpec
-from . import moe_schedules, operands
-from .moe_schedules import Plan
-from .schedules import ceil_div
+from ..kernels.launchers import Arguments, Launcher, RecordingLauncher, needs_wide_offsets, strided
+from ..kernels.moe_specs import ExpertSpec
+from . import moe_schedules, operands, packed, packed_moe
+from .moe_routing import expert_fields, programs_for, route, shared_width_of, sum_experts
+from .moe_schedules import Plan, Tiling
+from .schedules import ceil_div, first_that_fits
 
 
 def lower_moe(op: Moe, launcher: Launcher) -> Tensor:
@@ -19,20 +19,28 @@ def lower_moe(op: Moe, launcher: Launcher) -> Tensor:
         if isinstance(launcher, RecordingLauncher):
             return lower_moe(on_one_rank(op), launcher)
         return run_across_ranks(op, lambda local: lower_moe(local, launcher))
+    op = packed.with_products_chosen(op, launcher.target)
     out, (tokens, top_k) = op.empty_outputs(), op.expert_ids.shape
-    _, width, size = op.gate_weight.shape
-    bytes_per_token = (top_k * (width + size) + _shared_width(op) + size) * out.element_size()
+    _, width, size = op.routed[0].shape
+    bytes_per_token = (top_k * (width + size) + shared_width_of(op) + size) * out.element_size()
     pieces = ceil_div(tokens, max(1, operands.SCRATCH_BYTES // bytes_per_token))
     if pieces == 1:
-        run_plan(op, _plan(op), out, launcher)
+        _run(op, out, launcher)
         return out
     for piece in range(pieces):
         rows = slice(piece * tokens // pieces, (piece + 1) * tokens // pieces)
         part = dataclasses.replace(
             op, hidden=op.hidden[rows], expert_ids=op.expert_ids[rows], expert_weights=op.expert_weights[rows]
         )
-        run_plan(part, _plan(part), out[rows], launcher)
+        _run(part, out[rows], launcher)
     return out
+
+
+def _run(op: Moe, out: Tensor, launcher: Launcher) -> None:
+    if op.weight_format or (op.shared_format and op.shared):
+        packed_moe.run_plan(op, packed_moe.plan_for(op), out, launcher)
+    else:
+        run_plan(op, _plan(op), out, launcher)
 
 
 def _plan(op: Moe) -> Plan:
@@ -42,9 +50,8 @@ def _plan(op: Moe) -> Plan:
 
 
 def run_plan(op: Moe, plan: Plan, out: Tensor, launcher: Launcher) -> None:
-    (tokens, top_k), (experts, width, size) = op.expert_ids.shape, op.gate_weight.shape
-    ids, shared_width = strided("ids", op.expert_ids, "tk"), _shared_width(op)
-    routing = (ids if plan.scanned else _sort(op, ids, launcher)) | {"tokens": tokens}
+    (tokens, top_k), (_, width, size) = op.expert_ids.shape, op.gate_weight.shape
+    routing, shared_width = route(op, plan.scanned, launcher), shared_width_of(op)
     # In a small batch every program is running at once, so none should take longer than a routed expert's.
     parts = shared_width // width if plan.scanned and shared_width % width == 0 else min(shared_width, 1)
 
@@ -59,14 +66,7 @@ def run_plan(op: Moe, plan: Plan, out: Tensor, launcher: Launcher) -> None:
         down |= _operands("shared_", activations, down_weight, None, terms["shared"])
     _project(op, plan, parts, up | routing, launcher)
     _project(op, plan, parts, down | routing, launcher)
-
-    spec = SumExpertsSpec(schedule=moe_schedules.SUM, top_k=top_k, experts=experts, size=size, shared_parts=parts)
-    arguments = terms | ids | strided("weights", op.expert_weights, "tk") | {"out": out}
-    launcher.launch(spec, (tokens * ceil_div(size, spec.schedule.keys),), arguments)
-
-
-def _shared_width(op: Moe) -> int:
-    return 0 if op.shared_gate_weight is None else op.shared_gate_weight.shape[0]
+    sum_experts(op, terms, parts, out, launcher)
 
 
 def _operands(prefix: str, source: Tensor, weight: Tensor, up: Tensor | None, out: Tensor) -> Arguments:
@@ -75,44 +75,19 @@ def _operands(prefix: str, source: Tensor, weight: Tensor, up: Tensor | None, ou
     return strided(f"{prefix}source", source, "tc") | matrices | {f"{prefix}out": out}
 
 
-def _sort(op: Moe, ids: Arguments, launcher: Launcher) -> Arguments:
-    pairs, experts = op.expert_ids.numel(), op.gate_weight.shape[0]
-    listing = {
-        "order": op.expert_ids.new_empty(pairs, dtype=torch.int32),
-        "starts": op.expert_ids.new_empty(experts + 1, dtype=torch.int32),
-    }
-    spec = SortPairsSpec(schedule=moe_schedules.SORT, top_k=op.expert_ids.shape[1], experts=experts)
-    launcher.launch(spec, (experts,), ids | listing | {"pairs": pairs})
-    return listing
-
-
 def _project(op: Moe, plan: Plan, parts: int, arguments: Arguments, launcher: Launcher) -> None:
-    (tokens, top_k), (experts, width, size) = op.expert_ids.shape, op.gate_weight.shape
+    _, width, size = op.gate_weight.shape
     gated = "up" in arguments
     best, columns, inputs = (plan.up, width, size) if gated else (plan.down, size, width)
-    itemsize = op.hidden.element_size()
-    for schedule, depth in moe_schedules.fitting(best, launcher.target, columns, inputs, 1 + gated, itemsize):
+
+    def launch(tiling: Tiling) -> None:
         spec = ExpertSpec(
-            schedule=schedule,
+            schedule=tiling.schedule,
             wide=needs_wide_offsets(arguments),
-            activation=op.activation if gated else None,
-            limit=op.limit if gated else None,
-            top_k=top_k,
-            experts=experts,
-            size=size,
-            width=width,
-            shared_width=_shared_width(op),
-            shared_parts=parts,
-            depth=depth,
-            scanned=plan.scanned,
+            **expert_fields(op, gated, plan.scanned, parts),
             **operands.precision(op.hidden.dtype),
+            depth=tiling.depth,
         )
-        # Each expert that gets any rows may leave one block of them partly empty.
-        blocks = min(experts, tokens * top_k) + (0 if plan.scanned else tokens * top_k // schedule.rows)
-        shared = ceil_div(spec.shared_width, schedule.keys) if gated else parts * ceil_div(size, schedule.keys)
-        programs = blocks * ceil_div(columns, schedule.keys) + ceil_div(tokens, schedule.rows) * shared
-        try:
-            return launcher.launch(spec, (programs,), arguments)
-        except TooLarge:
-            continue
-    raise TooLarge('even the smallest expert tiles exceed this card\'s shared memory; use kernels="reference"')
+        launcher.launch(spec, (programs_for(spec, len(op.hidden)),), arguments)
+
+    first_that_fits(moe_schedules.fitting(best, launcher.target, columns, inputs, 1 + gated, op.hidden.itemsize), launch)

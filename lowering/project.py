@@ -8,6 +8,7 @@ from ..ir.project import Project
 from ..kernels.launchers import Launcher, TooLarge
 from ..kernels.projection_specs import ProjectSpec
 from ..kernels.specs import Schedule
+from .packed_project import lower_packed_project
 from .schedules import ceil_div
 
 
@@ -26,10 +27,12 @@ SMALLEST = Tile(32, 1, 64, 2, 3)
 
 
 def lower_project(op: Project, launcher: Launcher) -> list[Tensor]:
+    if op.weight_format:
+        return lower_packed_project(op, launcher)
     outs = op.empty_outputs()
     # A card reads at its full rate once about 6 in 10 multiprocessors have a tile. Narrow tiles reread the rows.
     wide_tiles = sum(len(weight) for weight in op.weights) / WIDE.columns
-    few = wide_tiles < 0.6 * launcher.target.multiprocessors and len(op.rows) <= 16
+    few = wide_tiles < 0.6 * launcher.target.multiprocessors and len(op.rows) <= 16 and not op.batch_invariant
     try:
         run_tiles(op, NARROW if few else WIDE, outs, launcher)
     except TooLarge:
@@ -44,7 +47,7 @@ def run_tiles(op: Project, tile: Tile, outs: list[Tensor], launcher: Launcher) -
     for number, (weight, out) in enumerate(zip(weights, outs, strict=True)):
         arguments |= {f"weight{number}": weight, f"out{number}": out, f"columns{number}": len(weight)}
     spec = ProjectSpec(
-        schedule=Schedule(rows=16 if tokens <= 16 else 32, keys=tile.columns, warps=tile.warps, stages=tile.stages),
+        schedule=Schedule(rows=16 if tokens <= 16 and not op.batch_invariant else 32, keys=tile.columns, warps=tile.warps, stages=tile.stages),
         weights=len(weights),
         parts=tile.parts,
         depth=tile.depth,

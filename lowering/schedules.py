@@ -2,12 +2,15 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 from ..kernels.launchers import TooLarge
 from ..kernels.source import padded
 from ..kernels.specs import Schedule
 from ..kernels.targets import Target
+
+T = TypeVar("T")
 
 # Best first on an H200, in bf16 at DeepSeek's widths. `_shrinking` adapts them to other cards, dtypes and widths.
 DECODE = {
@@ -19,6 +22,8 @@ PREFILL = Schedule(rows=128, keys=64, warps=8, stages=3, interior_loop=True)
 GATHER_PER_HEAD = Schedule(rows=16, keys=64, warps=4, stages=3)
 EXPAND = Schedule(rows=128, keys=128, warps=8, stages=3)
 PROJECT_HEADS = Schedule(rows=32, keys=64, warps=4, stages=3)
+# By whether there are few rows.
+PACKED_HEADS = {True: Schedule(rows=16, keys=64, warps=4, stages=4), False: Schedule(rows=128, keys=128, warps=8, stages=3)}
 SCORES_DECODE = Schedule(rows=1, keys=64, warps=4, stages=3)
 SCORES_PREFILL = Schedule(rows=4, keys=64, warps=4, stages=3)
 # The limit on registers lets four programs share a multiprocessor.
@@ -97,7 +102,12 @@ def for_expansion(itemsize: int) -> tuple[Schedule, ...]:
     return tuple(_shrinking(best, lambda _: True))
 
 
-def first_that_fits(schedules: tuple[Schedule, ...], launch: Callable[[Schedule], None]) -> None:
+@functools.cache
+def for_packed_heads(few_rows: bool, itemsize: int) -> tuple[Schedule, ...]:
+    return tuple(_shrinking(PACKED_HEADS[few_rows or itemsize == 4], lambda _: True))
+
+
+def first_that_fits(schedules: Iterable[T], launch: Callable[[T], None]) -> None:
     for schedule in schedules:
         try:
             return launch(schedule)

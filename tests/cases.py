@@ -26,9 +26,8 @@ class Runner:
 
     def __call__(self, op, checks=True):
         storages = {}
-        placed = dataclasses.replace(
-            op, kernels=self.kernels, **{name: self._place(t, storages) for name, t in op.tensors().items()}
-        )
+        given = {name: self._place(value, storages) for name, value in vars(op).items()}
+        placed = dataclasses.replace(op, **given | dict(kernels=self.kernels))
         if checks:
             result = op.overload(**vars(placed))
         elif self.kernels == "reference":
@@ -41,7 +40,9 @@ class Runner:
 
     def _place(self, tensor, storages):
         """Whole storages move, so that strides, shared buffers and guard bytes stay as they are."""
-        if self.device.type == "cpu":
+        if isinstance(tensor, list):
+            return [self._place(item, storages) for item in tensor]
+        if self.device.type == "cpu" or not isinstance(tensor, torch.Tensor):
             return tensor
         storage = tensor.untyped_storage()
         _, copy = storages.setdefault(storage.data_ptr(), (storage, storage.to(device=self.device)))

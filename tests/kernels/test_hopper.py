@@ -1,6 +1,8 @@
 """The warp-specialised schedules: when they are picked, that they build, and on sm_90 that they are right."""
 
+import contextlib
 import dataclasses
+import re
 import subprocess
 import sys
 
@@ -8,7 +10,9 @@ import pytest
 import torch
 import triton
 
+from latentc.kernels import launchers, triton_internals
 from latentc.kernels.launchers import CrossCompiler, RecordingLauncher
+from latentc.kernels.source import Kernel
 from latentc.kernels.targets import TARGETS, target_of
 from latentc.lowering import attention_kernel, hopper, run_with
 from tests.cases import Runner, assert_attention, attention_case
@@ -147,7 +151,44 @@ def test_unaligned_rows_take_the_portable_schedule():
     assert not is_special(kernels_for(dataclasses.replace(op, q=shifted)))
 
 
-def test_an_unknown_gluon_takes_the_portable_schedule(monkeypatch):
+def test_a_gluon_that_lacks_a_part_takes_the_portable_schedule_with_a_warning(monkeypatch):
+    monkeypatch.delattr("triton.experimental.gluon.language.warp_specialize")
+    monkeypatch.setattr(triton_internals, "_gluon_spellings", triton_internals._gluon_spellings.__wrapped__)
+    with pytest.warns(UserWarning, match="portable kernels: the Gluon of Triton .* has no warp_specialize"):
+        assert not is_special(kernels_for(attention_case(**V3, oracle=False)[0]))
+
+
+def test_a_release_that_has_every_part_needs_no_listing(monkeypatch):
     monkeypatch.setattr(triton, "__version__", "9.1.0")
-    assert not is_special(kernels_for(attention_case(**V3, oracle=False)[0]))
-    assert "this is 9.1" in hopper.obstacle(TARGETS[90])
+    monkeypatch.setattr(triton_internals, "_gluon_spellings", triton_internals._gluon_spellings.__wrapped__)
+    assert is_special(kernels_for(attention_case(**V3, oracle=False)[0]))
+
+
+def test_a_gluon_kernel_that_fails_to_build_gives_way_with_one_warning(monkeypatch):
+    launched = []
+
+    class Function:
+        def __init__(self, kernel):
+            self.spec = kernel.spec
+
+        def __getitem__(self, grid):
+            if self.spec.gluon:
+                raise RuntimeError("PassManager::run failed")
+            return lambda *_, **__: launched.append(self.spec.name)
+
+    monkeypatch.setattr(Kernel, "function", property(Function))
+    monkeypatch.setattr(launchers, "target_of", lambda _: TARGETS[90])
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    launcher, (op, _) = launchers.CardLauncher(torch.device("cpu")), attention_case(**V3, oracle=False)
+    with pytest.warns(UserWarning, match=r"cannot build hopper_split_decode \(PassManager") as warned:
+        for _ in range(2):
+            run_with(op, launcher)
+    assert len(warned) == 1 and launched.count("split_decode") == 2
+
+
+def test_the_64_row_schedule_gets_the_assembler_of_older_cards(tmp_path):
+    compiler, tools = CrossCompiler(TARGETS[90]), triton.knobs.nvidia
+    run_with(attention_case(**V3, oracle=False)[0], compiler)
+    (tmp_path / "kernel.cubin").write_bytes(compiler.binaries[0].kernel)
+    header = subprocess.check_output([tools.cuobjdump.path, "--dump-elf", tmp_path / "kernel.cubin"], text=True)
+    assert re.search(rf"toolkit\W+{tools.ptxas.version.replace('.', '[.]?')}", header, re.IGNORECASE)

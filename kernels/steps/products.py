@@ -1,0 +1,173 @@
+"""Products with weights that are read as they are stored. A channel is one row of a weight, and gives one output.
+
+CODE        "e4m3", "int4", "e2m1", or "float" for weights that are not packed
+SCALE       the scales' type: "e8m0", "e4m3", or the name of a float type
+GROUP       how many values of a channel share a scale
+NATIVE_FP8  whether the card has an e4m3 type
+"""
+
+import triton
+import triton.language as tl
+
+from .codes import code_values, e4m3_as_bfloat16, e4m3_values, nibbles_as_bfloat16, scale_values
+
+
+@triton.jit
+def repeated(x: tl.tensor, TIMES: tl.constexpr) -> tl.tensor:
+    """Each element so many times over, along the last axis."""
+    wide = tl.expand_dims(x, -1).broadcast_to(x.shape + [TIMES])  # noqa: RUF005 (Triton has no starred expressions)
+    return wide.reshape(x.shape[:-1] + [x.shape[-1] * TIMES])  # noqa: RUF005
+
+
+@triton.jit
+def offsets_in_step(COUNT: tl.constexpr, PARTS: tl.constexpr) -> tl.tensor:
+    """Numbers `PARTS` runs of `COUNT`, as `[PARTS, 1, COUNT]` or, for one run, as `[1, COUNT]`."""
+    if PARTS == 1:
+        offsets = tl.arange(0, COUNT)[None, :]
+    else:
+        offsets = tl.arange(0, PARTS)[:, None, None] * COUNT + tl.arange(0, COUNT)[None, None, :]
+    return offsets
+
+
+@triton.jit
+def load_runs(starts: tl.tensor, first: tl.tensor, offsets: tl.tensor, END: tl.constexpr, WHOLE: tl.constexpr) -> tl.tensor:
+    """Element `first + offsets` after each of `starts`, and 0 from `END` on. `WHOLE` promises that none is that far."""
+    pointers = starts[:, None] + offsets + first
+    return tl.load(pointers) if WHOLE else tl.load(pointers, mask=offsets < END - first, other=0.0)
+
+
+@triton.jit
+def load_scales(
+    scales: tl.tensor,
+    first: tl.tensor,
+    WIDTH: tl.constexpr,
+    SCALE: tl.constexpr,
+    GROUP: tl.constexpr,
+    NATIVE_FP8: tl.constexpr,
+    DEPTH: tl.constexpr,
+    PARTS: tl.constexpr,
+) -> tl.tensor:
+    """In fp32, those of `PARTS` runs of `DEPTH` values from `first`: one for each group of a run, and at least one."""
+    GROUPS: tl.constexpr = (WIDTH + GROUP - 1) // GROUP
+    if GROUP < DEPTH:
+        offsets = offsets_in_step(DEPTH // GROUP, PARTS)
+        first_group = first // (DEPTH * PARTS) * (DEPTH * PARTS // GROUP)
+        stored = load_runs(scales, first_group, offsets, GROUPS, WIDTH % (DEPTH * PARTS) == 0)
+    else:
+        stored = tl.load(scales[:, None] + tl.minimum((first + offsets_in_step(1, PARTS) * DEPTH) // GROUP, GROUPS - 1))
+    return scale_values(stored, SCALE, NATIVE_FP8)
+
+
+@triton.jit
+def load_weights(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    first: tl.tensor,
+    WIDTH: tl.constexpr,
+    CODE: tl.constexpr,
+    SCALE: tl.constexpr,
+    GROUP: tl.constexpr,
+    NATIVE_FP8: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
+    """In fp32, `DEPTH` values from `first` of the channels that start at `codes` and `scales`."""
+    PER_BYTE: tl.constexpr = 1 if CODE == "e4m3" else 2
+    offsets = offsets_in_step(DEPTH // PER_BYTE, 1)
+    stored = load_runs(codes, first // DEPTH * (DEPTH // PER_BYTE), offsets, WIDTH // PER_BYTE, WIDTH % DEPTH == 0)
+    factors = load_scales(scales, first, WIDTH, SCALE, GROUP, NATIVE_FP8, DEPTH, 1)
+    return code_values(stored, CODE, NATIVE_FP8) * repeated(factors, min(GROUP, DEPTH))
+
+
+@triton.jit
+def packed_product(
+    rows: tl.tensor,
+    is_row: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    WIDTH: tl.constexpr,
+    CODE: tl.constexpr,
+    SCALE: tl.constexpr,
+    GROUP: tl.constexpr,
+    NATIVE_FP8: tl.constexpr,
+    IN_PAIRS: tl.constexpr,
+    PRECISION: tl.constexpr,
+    DEPTH: tl.constexpr,
+    PARTS: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> tl.tensor:
+    """`[channels, rows]` in fp32, from pointers to where each row, each channel and the scales of each start.
+
+    The channels take the product's long side, so codes are widened in registers and a few rows need little padding.
+    A step takes `PARTS` runs of `DEPTH` values, one run to a warp.
+    `IN_PAIRS` widens two codes an instruction, which needs bf16 rows and a card.
+    """
+    STEP: tl.constexpr = DEPTH * PARTS
+    WHOLE: tl.constexpr = WIDTH % STEP == 0
+    PER_BYTE: tl.constexpr = 2 if CODE == "int4" or CODE == "e2m1" else 1
+    dtype: tl.constexpr = rows.dtype.element_ty
+    offsets, code_offsets = offsets_in_step(DEPTH, PARTS), offsets_in_step(DEPTH // PER_BYTE, PARTS)
+    acc = tl.zeros([codes.shape[0], rows.shape[0]] if PARTS == 1 else [PARTS, codes.shape[0], rows.shape[0]], tl.float32)
+    for step in tl.range(0, (WIDTH + STEP - 1) // STEP, num_stages=STAGES):
+        first = step * STEP
+        live = is_row[:, None] if WHOLE else is_row[:, None] & (offsets < WIDTH - first)
+        values = tl.trans(tl.load(rows[:, None] + offsets + first, mask=live, other=0))
+        stored = load_runs(codes, step * (STEP // PER_BYTE), code_offsets, WIDTH // PER_BYTE, WHOLE)
+        if CODE == "float":
+            acc = tl.dot(stored, values, acc, input_precision=PRECISION)
+        else:
+            factors = load_scales(scales, first, WIDTH, SCALE, GROUP, NATIVE_FP8, DEPTH, PARTS)
+            if IN_PAIRS and CODE != "e4m3":
+                acc = tl.dot(nibbles_as_bfloat16(stored, repeated(factors, min(GROUP, DEPTH) // 2), CODE), values, acc)
+            elif GROUP < DEPTH:
+                weights = code_values(stored, CODE, NATIVE_FP8) * repeated(factors, GROUP)
+                acc = tl.dot(weights.to(dtype), values, acc, input_precision=PRECISION)
+            else:
+                weights = e4m3_as_bfloat16(stored) if IN_PAIRS else code_values(stored, CODE, NATIVE_FP8).to(dtype)
+                acc += tl.dot(weights, values, input_precision=PRECISION) * factors
+    return acc if PARTS == 1 else tl.sum(acc, 0)
+
+
+@triton.jit
+def fp8_product(
+    rows: tl.tensor,
+    row_scales: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    is_other: tl.tensor,
+    WIDTH: tl.constexpr,
+    CODE: tl.constexpr,
+    SCALE: tl.constexpr,
+    GROUP: tl.constexpr,
+    NATIVE_FP8: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> tl.tensor:
+    """As `packed_product`, for rows in e4m3 with a scale for each 128 values.
+
+    Either a channel has a single scale, or the channels lie in one row of blocks, and those that are `is_other` in a
+    second. So a step rescales by a few numbers a thread, as it must to keep up with the products.
+    """
+    offsets = offsets_in_step(128, 1)
+    if NATIVE_FP8:
+        # Cast after the load, a tile would pass through registers on its way to the product.
+        rows, codes = rows.to(tl.pointer_type(tl.float8e4nv)), codes.to(tl.pointer_type(tl.float8e4nv))
+    if GROUP < WIDTH:
+        addresses = scales.to(tl.int64)
+        own = tl.max(tl.where(is_other, 0, addresses), 0).to(scales.dtype)
+        other = tl.max(tl.where(is_other, addresses, 0), 0)
+        other = tl.where(other == 0, own.to(tl.int64), other).to(scales.dtype)
+    acc = tl.zeros([rows.shape[0], codes.shape[0]], tl.float32)
+    for step in tl.range(0, (WIDTH + 127) // 128, num_stages=STAGES):
+        values = load_runs(rows, step * 128, offsets, WIDTH, WIDTH % 128 == 0)
+        stored = tl.trans(load_runs(codes, step * 128, offsets, WIDTH, WIDTH % 128 == 0))
+        factors = tl.load(row_scales + step)[:, None]
+        if GROUP < WIDTH:
+            own_factors = factors * scale_values(tl.load(own + step), SCALE, NATIVE_FP8)
+            other_factors = factors * scale_values(tl.load(other + step), SCALE, NATIVE_FP8)
+            factors = tl.where(is_other[None, :], other_factors, own_factors)
+        if NATIVE_FP8:
+            product = tl.dot(values, stored)
+        else:
+            product = tl.dot(e4m3_values(values, False).to(tl.float16), e4m3_values(stored, False).to(tl.float16))
+        acc += product * factors
+    acc = tl.trans(acc)
+    return acc if GROUP < WIDTH else acc * scale_values(tl.load(scales[:, None]), SCALE, NATIVE_FP8)

@@ -1,0 +1,83 @@
+"""Lowers one piece of a `moe` whose routed or shared experts are packed."""
+
+import math
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ..ir.moe import Moe
+from ..ir.weights import Weight
+from ..kernels.launchers import Arguments, Launcher
+from ..kernels.packed_specs import PackedExpertSpec
+from . import moe_schedules, packed, packed_schedules
+from .moe_routing import expert_fields, programs_for, route, shared_width_of, sum_experts
+from .packed_schedules import Tile
+from .schedules import first_that_fits
+
+_INVARIANT_ROWS = 32
+
+
+class PackedPlan(NamedTuple):
+    scanned: int
+    up: Tile
+    down: Tile
+
+
+def plan_for(op: Moe) -> PackedPlan:
+    pairs, experts = op.expert_ids.numel(), len(op.gate_weight)
+    # Routing is uneven, so a tile has room for twice the mean.
+    rows = _INVARIANT_ROWS if op.batch_invariant else min(len(op.hidden), 2 * pairs // experts)
+    code = packed.packing_of(op.routed[0]).code
+    tile = packed_schedules.tile_for(rows, code, op.hidden.itemsize, op.products == "fp8")
+    return PackedPlan(0 if op.batch_invariant else moe_schedules.plan_for(pairs, experts).scanned, tile, tile)
+
+
+def run_plan(op: Moe, plan: PackedPlan, out: Tensor, launcher: Launcher) -> None:
+    (tokens, top_k), size = op.expert_ids.shape, out.shape[1]
+    routing = route(op, plan.scanned, launcher)
+    kinds = [("", op.routed, tokens * top_k, "en")]
+    kinds += [("shared_", op.shared, tokens, "n")] if op.shared and shared_width_of(op) else []
+
+    def rows_as(name: str, rows: Tensor) -> Arguments:
+        return packed.row_arguments(launcher, name, rows, op.products == "fp8")
+
+    hidden, up, down = rows_as("source", op.hidden), dict(routing), dict(routing)
+    for prefix, (gate_weight, up_weight, _), count, axes in kinds:
+        up |= {prefix + name: tensor for name, tensor in hidden.items()}
+        up |= packed.weight_arguments(f"{prefix}weight", gate_weight, axes)
+        up |= packed.weight_arguments(f"{prefix}up", up_weight, axes)
+        up[f"{prefix}out"] = out.new_empty(count, gate_weight.shape[-2])
+    _project(op, plan, up, launcher)
+    for prefix, (_, _, down_weight), count, axes in kinds:
+        down |= rows_as(f"{prefix}source", up[f"{prefix}out"])
+        down |= packed.weight_arguments(f"{prefix}weight", down_weight, axes)
+        down[f"{prefix}out"] = out.new_empty(count, size)
+    _project(op, plan, down, launcher)
+    terms = {"routed": down["out"]} | ({"shared": down["shared_out"]} if kinds[1:] else {})
+    sum_experts(op, terms, len(kinds) - 1, out, launcher)
+
+
+def _alignments(gate: Weight, up: Weight) -> tuple[int, ...]:
+    def of(tensor: Tensor) -> int:
+        steps = (step * tensor.itemsize for size, step in zip(tensor.shape[:-1], tensor.stride(), strict=False) if size > 1)
+        return math.gcd(16, tensor.data_ptr(), *steps)
+
+    return tuple(map(min, map(of, packed.stored_tensors(gate)), map(of, packed.stored_tensors(up))))
+
+
+def _project(op: Moe, plan: PackedPlan, arguments: Arguments, launcher: Launcher) -> None:
+    gated, has_shared = "up" in arguments, "shared_out" in arguments
+    which = 0 if gated else 2
+
+    def launch(tile: Tile) -> None:
+        spec = PackedExpertSpec(
+            schedule=tile.schedule(1 + gated),
+            **expert_fields(op, gated, plan.scanned, int(has_shared)),
+            **packed.product_fields(tile, op.hidden.dtype, op.products == "fp8", launcher.target),
+            routed=packed.packing_of(op.routed[which]),
+            shared=packed.packing_of(op.shared[which]) if op.shared and has_shared else None,
+            alignments=tuple(_alignments(*kind[:2]) for kind in (op.routed, op.shared) if kind and gated),
+        )
+        launcher.launch(spec, (programs_for(spec, len(op.hidden)),), arguments)
+
+    first_that_fits(packed_schedules.shrinking(plan.up if gated else plan.down, op.routed[which].shape[-1]), launch)

@@ -1,0 +1,64 @@
+"""Tile shapes of the kernels that read packed weights."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ..ir.weights import ROW_GROUP
+from ..kernels.source import padded
+from ..kernels.specs import Schedule
+
+
+class Tile(NamedTuple):
+    rows: int
+    channels: int  # rows of the weights; gate and up take half each
+    depth: int  # the input values in one run
+    parts: int  # runs a step, each on a warp of its own; with 1, the warps share the channels out instead
+    warps: int
+    stages: int
+
+    def schedule(self, matrices: int = 1) -> Schedule:
+        return Schedule(rows=self.rows, keys=self.channels // matrices, warps=self.warps, stages=self.stages)
+
+
+# For Hopper, in bf16 at DeepSeek-V3's sizes, by the most rows that they suit. `benchmarks/packed_tiles.py` times others.
+EIGHT_BIT = {
+    8: Tile(8, 32, 128, 4, 4, 4),
+    16: Tile(16, 32, 128, 4, 4, 3),
+    32: Tile(32, 64, 128, 1, 4, 4),
+    64: Tile(64, 64, 128, 1, 4, 4),
+    128: Tile(128, 64, 64, 1, 4, 4),
+}
+FOUR_BIT = {
+    8: Tile(8, 32, 256, 2, 2, 3),
+    16: Tile(16, 32, 256, 2, 2, 3),
+    32: Tile(32, 64, 128, 1, 4, 4),
+    64: Tile(64, 64, 128, 1, 4, 4),
+    128: Tile(128, 64, 64, 1, 4, 4),
+    256: Tile(256, 128, 64, 1, 8, 4),
+}
+FP8_PRODUCTS = Tile(128, 128, ROW_GROUP, 1, 8, 4)
+# fp32 products are unrolled into scalar instructions, and large tiles take minutes to compile.
+FLOAT32 = Tile(16, 32, 32, 1, 4, 2)
+
+
+def tile_for(rows: int, code: str, itemsize: int, fp8_rows: bool) -> Tile:
+    if fp8_rows:
+        return FP8_PRODUCTS
+    if itemsize == 4:
+        return FLOAT32
+    table = EIGHT_BIT if code == "e4m3" else FOUR_BIT
+    return table[min((most for most in table if rows <= most), default=max(table))]
+
+
+def shrinking(best: Tile, inputs: int) -> Iterator[Tile]:
+    """`best`, cut to this width, and then ever smaller tiles in case it exceeds the card's shared memory."""
+    depth = min(best.depth, max(32, padded(-(-inputs // best.parts))))
+    tile = best._replace(depth=depth)
+    while True:
+        yield tile
+        if tile.stages > 2:
+            tile = tile._replace(stages=tile.stages - 1)
+        elif tile.depth > 32:
+            tile = tile._replace(depth=tile.depth // 2)
+        else:
+            return
