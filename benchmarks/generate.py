@@ -27,9 +27,10 @@ LAYERS, SHALLOW_LAYERS = 27, 7
 
 
 class Watch(transformers.LogitsProcessor):
-    """Notes when the prefill ends, and the first decode step's logits."""
+    """Notes when the prefill ends, and its logits and those of the first `steps` decode steps."""
 
-    def __init__(self) -> None:
+    def __init__(self, steps: int = 1) -> None:
+        self.steps = steps
         self.logits: list[Tensor] = []
         self.start = 0.0
 
@@ -37,7 +38,7 @@ class Watch(transformers.LogitsProcessor):
         if not self.logits:
             torch.cuda.synchronize()
             self.start = time.perf_counter()
-        if len(self.logits) < 2:
+        if len(self.logits) <= self.steps:
             self.logits.append(scores.clone())
         return scores
 

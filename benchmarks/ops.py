@@ -66,16 +66,22 @@ def measure(name: str, invariant: bool) -> timing.Job:
         op = dataclasses.replace(workload.op, batch_invariant=True)
         checker.verified_error(run(op))
         graphs["invariant_us"] = timing.capture(lambda: run(op))
-    try:
-        peer = workload.peer()
-        result["peer_error_to_float64"] = checker.error(peer())
-        graphs["peer_us"] = timing.capture(peer)
-    except (ImportError, RuntimeError) as error:
-        result["peer_absent"] = str(error).partition("\n")[0]
+    errors, absent = {}, {}
+    for peer_name, prepare in workload.peers.items():
+        try:
+            peer = prepare()
+            errors[peer_name] = checker.error(peer())
+            graphs[peer_name] = timing.capture(peer)
+        except (ImportError, RuntimeError) as error:
+            absent[peer_name] = str(error).partition("\n")[0]
     yield
     result |= timing.side_by_side(graphs)
+    peers = {peer_name: result.pop(peer_name) for peer_name in errors if peer_name not in absent}
+    if fastest := min(peers, key=peers.__getitem__, default=None):
+        result |= {"peer": fastest, "peer_us": peers[fastest], "peer_error_to_float64": errors[fastest]}
     # FP8 products run at twice the rate.
-    return result | {"peer": workload.peer_name, "flop": workload.flop / (1 + checker.selects), "bytes": workload.bytes}
+    work = {"flop": workload.flop / (1 + checker.selects), "bytes": workload.bytes}
+    return result | work | {"peers_us": peers, "absent_peers": absent}
 
 
 def ceilings() -> dict[str, float]:
@@ -93,10 +99,10 @@ def describe(name: str, result: dict[str, Any]) -> str:
     line = f"{name:4} {result['us']:8.1f} us, {result['share_of_ceiling']:4.0%} of ceiling"
     line += f", error {result['error_to_float64']:.1e}"
     line += f", batch-invariant {result['invariant_us']:.1f} us" if "invariant_us" in result else ""
-    if "peer_us" not in result:
-        return f"{line}; no peer: {result['peer_absent']}"
-    peer = f"{result['peer']} {result['peer_us']:.1f} us, error {result['peer_error_to_float64']:.1e}"
-    return f"{line}; {peer}; {result['peer_us'] / result['us']:.2f}x"
+    if "peer_us" in result:
+        line += "".join(f"; {peer} {microseconds:.1f} us" for peer, microseconds in result["peers_us"].items())
+        line += f"; {result['peer_us'] / result['us']:.2f}x the fastest, whose error is {result['peer_error_to_float64']:.1e}"
+    return line + "".join(f"; no {peer}: {why}" for peer, why in result["absent_peers"].items())
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
-"""The kernel workloads: each one's op, the peer that computes the same, and the work that it must do."""
+"""The kernel workloads: each one's op, the peers that compute the same, and the work that it must do."""
 
 import dataclasses
+import importlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -14,13 +15,13 @@ from latentc.ir.reader import Reader
 
 LATENT, ROPE, TOPK, SCALE = 512, 64, 2048, 192**-0.5
 INDEX_HEADS, INDEX_WIDTH = 64, 128
+INDEXER_PEER = "DeepGEMM + vLLM's top-k"
 
 
 @dataclasses.dataclass
 class Workload:
     op: Reader
-    peer_name: str
-    peer: Callable[[], Callable[[], Tensor]]  # prepares the peer, and gives the call to time
+    peers: dict[str, Callable[[], Callable[[], Tensor]]]  # each prepares a peer, and gives the call to time
     flop: int
     bytes: int
 
@@ -53,6 +54,17 @@ def _deep_gemm() -> Any:
     return deep_gemm
 
 
+def _flash_attention() -> Any:
+    from vllm import vllm_flash_attn
+
+    return vllm_flash_attn
+
+
+def _vllm_ops() -> Any:
+    importlib.import_module("vllm._custom_ops")
+    return torch.ops._C
+
+
 def _split(q: Tensor, cache: Tensor, latent: int = LATENT) -> dict[str, Any]:
     names = "q", "q_rope", "latent_cache", "rope_cache"
     return dict(zip(names, (*q.split([latent, ROPE], -1), *cache.split([latent, ROPE], -1)), strict=True))
@@ -76,6 +88,20 @@ def decode(
         attend, plan = _flash_mla().flash_mla_with_kvcache, _flash_mla().get_mla_metadata()[0]
         return lambda: attend(q, cache[:, :, None], table, lengths, latent, plan, softmax_scale=SCALE, causal=True)[0]
 
+    def flash_attention() -> Callable[[], Tensor]:
+        starts = queries * torch.arange(sequences + 1, device="cuda", dtype=torch.int32)
+        shared = dict(max_seqlen_q=queries, max_seqlen_k=int(lengths.max()), cu_seqlens_q=starts, causal=True)
+        plan = _flash_attention().get_scheduler_metadata(
+            batch_size=sequences, num_heads_q=heads, num_heads_kv=1, headdim=ROPE, headdim_v=latent,
+            cache_seqlens=lengths, qkv_dtype=q.dtype, page_size=page_size, **shared,
+        )  # fmt: skip
+        q_v, q_rope = (part.flatten(0, 1).contiguous() for part in (op.q, op.q_rope))
+        return partial(
+            _flash_attention().flash_attn_varlen_func, q=q_rope, q_v=q_v, k=cache[:, :, None, latent:],
+            v=cache[:, :, None, :latent], seqused_k=lengths, block_table=table, softmax_scale=SCALE, fa_version=3,
+            scheduler_metadata=plan, **shared,
+        )  # fmt: skip
+
     def vllm_triton() -> Callable[[], Tensor]:
         from vllm.v1.attention.ops.triton_decode_attention import decode_attention_fwd
 
@@ -92,9 +118,10 @@ def decode(
 
         return call
 
-    peer = ("FlashMLA", flash_mla) if (page_size, latent) == (64, LATENT) else ("vLLM Triton", vllm_triton)
+    peers = {"FlashMLA": flash_mla} if (page_size, latent) == (64, LATENT) else {"vLLM Triton": vllm_triton}
+    peers["FlashAttention-3"] = flash_attention
     tokens = int(lengths.sum())
-    return Workload(op, *peer, 2 * tokens * heads * queries * (2 * latent + ROPE), 2 * tokens * (latent + ROPE))
+    return Workload(op, peers, 2 * tokens * heads * queries * (2 * latent + ROPE), 2 * tokens * (latent + ROPE))
 
 
 def _selections(sequences: int, queries: int, context: int) -> Tensor:
@@ -120,7 +147,7 @@ def sparse_decode(sequences: int, heads: int, context: int, queries: int = 1) ->
         indices = slots.view(sequences, queries, TOPK)
         return lambda: attend(*given, softmax_scale=SCALE, is_fp8_kvcache=True, indices=indices)[0]
 
-    return Workload(op, "FlashMLA", peer, 2 * rows * heads * TOPK * (2 * LATENT + ROPE), rows * TOPK * 656)
+    return Workload(op, {"FlashMLA": peer}, 2 * rows * heads * TOPK * (2 * LATENT + ROPE), rows * TOPK * 656)
 
 
 def sparse_prefill(queries: int, heads: int, context: int) -> Workload:
@@ -132,7 +159,7 @@ def sparse_prefill(queries: int, heads: int, context: int) -> Workload:
         attend = _flash_mla().flash_mla_sparse_fwd
         return lambda: attend(q[0], cache[0, :, None], slots[0, :, None], SCALE)[0]
 
-    return Workload(op, "FlashMLA", peer, 2 * queries * heads * TOPK * (2 * LATENT + ROPE), 2 * q.nbytes + cache.nbytes)
+    return Workload(op, {"FlashMLA": peer}, 2 * queries * heads * TOPK * (2 * LATENT + ROPE), 2 * q.nbytes + cache.nbytes)
 
 
 def _indexer(
@@ -157,11 +184,16 @@ def indexer_decode(sequences: int, context: int) -> Workload:
         gemm = _deep_gemm()
         plan = gemm.get_paged_mqa_logits_metadata(ends, 64, gemm.get_num_sms())
         given = op.q, op.cache[:, :, None], op.weights[:, 0], ends, table, plan, context, False
-        return lambda: gemm.fp8_paged_mqa_logits(*given).topk(TOPK, sorted=False).indices
+        select = _vllm_ops().cooperative_topk if sequences <= 32 else _vllm_ops().persistent_topk
+        picks, scratch = ends.new_empty(sequences, TOPK), ends.new_zeros(1 << 20, dtype=torch.uint8)
 
-    return Workload(
-        op, "DeepGEMM + torch.topk", peer, 2 * sequences * context * INDEX_HEADS * INDEX_WIDTH, op.cache.nbytes
-    )
+        def call() -> Tensor:
+            select(gemm.fp8_paged_mqa_logits(*given), ends, picks, scratch, TOPK, context)
+            return picks
+
+        return call
+
+    return Workload(op, {INDEXER_PEER: peer}, 2 * sequences * context * INDEX_HEADS * INDEX_WIDTH, op.cache.nbytes)
 
 
 def indexer_prefill(queries: int, context: int) -> Workload:
@@ -169,11 +201,17 @@ def indexer_prefill(queries: int, context: int) -> Workload:
     op, keys, scales = _indexer(1, context, (1, queries), key_end=ends)
 
     def peer() -> Callable[[], Tensor]:
-        # The peer is spared the masking of scores beyond each query's end, so its picks are not checked.
-        given = op.q[0], (keys.view(context, -1), scales[0]), op.weights[0], torch.zeros_like(ends[0]), ends[0], False
-        return lambda: _deep_gemm().fp8_mqa_logits(*given).topk(TOPK, sorted=False).indices
+        bounds, picks = (torch.zeros_like(ends[0]), ends[0]), ends.new_empty(queries, TOPK)
+        given = op.q[0], (keys.view(context, -1), scales[0]), op.weights[0], *bounds, False
 
-    return Workload(op, "DeepGEMM + torch.topk", peer, 2 * int(ends.sum()) * INDEX_HEADS * INDEX_WIDTH, op.q.nbytes)
+        def call() -> Tensor:
+            scores = _deep_gemm().fp8_mqa_logits(*given)
+            _vllm_ops().top_k_per_row_prefill(scores, *bounds, picks, queries, *scores.stride(), TOPK)
+            return picks
+
+        return call
+
+    return Workload(op, {INDEXER_PEER: peer}, 2 * int(ends.sum()) * INDEX_HEADS * INDEX_WIDTH, op.q.nbytes)
 
 
 def projected(queries: int, heads: int, context: int) -> tuple[MlaAttention, Tensor, Tensor, Tensor]:
@@ -192,12 +230,13 @@ def prefill(tokens: int, heads: int) -> Workload:
     """Both sides start from the latent, so both pay for expanding it."""
     op, q, cache, weight = projected(tokens, heads, tokens)
 
-    def peer() -> Callable[[], Tensor]:
-        def expand() -> Tensor:
-            return torch.nn.functional.linear(cache[..., :LATENT], weight.flatten(0, 1)).view(1, tokens, heads, 256)
+    def expand() -> Tensor:
+        return torch.nn.functional.linear(cache[..., :LATENT], weight.flatten(0, 1)).view(1, tokens, heads, 256)
 
-        # The peer is spared joining the rope part to its keys.
-        keys = torch.cat([expand()[..., :128], cache[:, :, None, LATENT:].expand(-1, -1, heads, -1)], -1)
+    # The peers are spared joining the rope part to their keys.
+    keys = torch.cat([expand()[..., :128], cache[:, :, None, LATENT:].expand(-1, -1, heads, -1)], -1)
+
+    def cudnn() -> Callable[[], Tensor]:
         by_head = [tensor.transpose(1, 2).contiguous() for tensor in (q, keys, expand()[..., 128:])]
 
         def call() -> Tensor:
@@ -207,7 +246,16 @@ def prefill(tokens: int, heads: int) -> Workload:
 
         return call
 
-    return Workload(op, "cuBLAS + cuDNN", peer, heads * tokens * (tokens * 320 + 2 * LATENT * 256), 2 * q.nbytes)
+    def flash_attention() -> Callable[[], Tensor]:
+        starts = torch.tensor([0, tokens], device="cuda", dtype=torch.int32)
+        attend = partial(
+            _flash_attention().flash_attn_varlen_func, q=q[0], k=keys[0], cu_seqlens_q=starts, cu_seqlens_k=starts,
+            max_seqlen_q=tokens, max_seqlen_k=tokens, causal=True, fa_version=3,
+        )  # fmt: skip
+        return lambda: attend(v=expand()[0, ..., 128:])
+
+    peers = {"cuBLAS + cuDNN": cudnn, "cuBLAS + FlashAttention-3": flash_attention}
+    return Workload(op, peers, heads * tokens * (tokens * 320 + 2 * LATENT * 256), 2 * q.nbytes)
 
 
 WORKLOADS: dict[str, Callable[[], Workload]] = {
@@ -222,7 +270,9 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "S3": partial(sparse_prefill, 4096, 128, 32768),
     "I1": partial(indexer_decode, 64, 32768),
     "I2": partial(indexer_prefill, 4096, 32768),
+    "I3": partial(indexer_decode, 4, 65536),
     "P1": partial(prefill, 8192, 128),
+    "P2": partial(prefill, 2000, 16),
 }
 # Shapes between those.
 BETWEEN: dict[str, Callable[[], Workload]] = {

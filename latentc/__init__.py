@@ -7,6 +7,7 @@ import torch
 
 from . import backend, compat, runtime
 from .backend import DeclinedError, DeclinedWarning
+from .checkpoints.errors import ModelError
 from .explain import Explanation, explain
 from .lowering import MismatchError
 from .options import with_pass
@@ -14,19 +15,25 @@ from .passes import Declined
 from .report import Report, record
 
 if TYPE_CHECKING:
+    from .checkpoints.loading import from_pretrained as from_pretrained
     from .runtime.paged_cache import PagedCache as PagedCache
     from .runtime.parallel.sharded_cache import ShardedCache as ShardedCache
 
 ops = torch.ops.latentc
 
 # These are imported on first use and left out of `__all__`, so that the rest works without transformers.
-_NEED_TRANSFORMERS = {"PagedCache": ".runtime.paged_cache", "ShardedCache": ".runtime.parallel.sharded_cache"}
+_NEED_TRANSFORMERS = {
+    "PagedCache": ".runtime.paged_cache",
+    "ShardedCache": ".runtime.parallel.sharded_cache",
+    "from_pretrained": ".checkpoints.loading",
+}
 __all__ = [
     "Declined",
     "DeclinedError",
     "DeclinedWarning",
     "Explanation",
     "MismatchError",
+    "ModelError",
     "Report",
     "compat",
     "explain",

@@ -5,6 +5,7 @@ from .assemble_cat import assemble_cat
 from .assemble_softmax import assemble_softmax
 from .batch_slots import batch_slots
 from .drop_ranking import drop_ranking
+from .fold_weights import fold_weights
 from .functionalise_locals import functionalise_locals
 from .manager import Context, Declined, Pass, run_passes
 from .mask_bounds import mask_bounds
@@ -16,8 +17,10 @@ from .protect_searchsorted import protect_searchsorted
 from .real_rotation import real_rotation
 from .share_metadata import share_metadata, share_operands
 from .split_cache_writes import split_cache_writes
+from .unpack_weights import unpack_weights
 
 PIPELINE: tuple[Pass, ...] = (
+    unpack_weights,
     assemble_cat,
     functionalise_locals,
     pair_einsums,
@@ -39,6 +42,7 @@ PIPELINE: tuple[Pass, ...] = (
     merge_cache_writes,
     batch_slots,
     drop_ranking,
+    fold_weights,
     *fusion.LATE_PASSES,
 )
 

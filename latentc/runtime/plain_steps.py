@@ -22,8 +22,8 @@ _CAPTURABLE = VIEWS | frozenset({
     "__and__", "__or__", "add_", "all", "amax", "amin", "any", "arange", "argmax", "bmm", "cat", "copy_", "cummax",
     "cumsum", "diff", "einsum", "embedding", "floor_divide", "full", "full_like", "gather", "index", "index_select",
     "layer_norm", "linear", "masked_fill", "matmul", "max", "mean", "min", "mm", "new_full", "new_ones", "new_zeros",
-    "ones", "ones_like", "outer", "pad", "rms_norm", "scalar_tensor", "scatter", "scatter_add", "searchsorted",
-    "softmax", "sort", "stack", "sum", "topk", "where", "zeros", "zeros_like",
+    "ones", "ones_like", "outer", "pad", "repeat_interleave", "rms_norm", "scalar_tensor", "scatter", "scatter_add",
+    "searchsorted", "softmax", "sort", "stack", "sum", "topk", "where", "zeros", "zeros_like",
 })  # fmt: skip
 # Ops without results that hand their work to `capture.defer`. They may take tensors that are on the host.
 DEFERRING_OPS: set[Any] = set()

@@ -8,16 +8,20 @@ from typing import Any
 
 from torch import fx
 
-from ...ir import Moe
+from ...ir import Moe, op_class
 from ...ir.checks import FLOATS
 from ...ir.collectives import Ranks
+from ...ir.op import named_arguments
 from ...ir.reductions import collective, reduction_after, summing_group
+from ...ir.verifier import leaves_sum_to_caller, nodes_of
 from ..analysis.access import Access, size_of
 from ..analysis.materialise import Materialiser
+from ..analysis.packed_views import packed_view
 from ..analysis.tracer import Tracer
 from ..analysis.views import COPIES, RESHAPES
 from ..graph import Decline, Writes, is_pure, is_size, is_tensor, op_name, shape, storages, value
 from ..manager import Context, Declined
+from .called_experts import CalledExperts
 from .experts import NotExperts, RoutedExperts, is_grouped_product
 from .mlps import Axes, Mlp, parse_shared
 from .routing import Routing, routers_choice
@@ -40,6 +44,13 @@ def match_moe(graph: fx.Graph, context: Context) -> None:
         if total.users:
             with context.attempt("experts", total), contextlib.suppress(NotExperts):
                 _rewrite(total, writes)
+    for call in filter(leaves_sum_to_caller, nodes_of(graph, Moe)):
+        # It runs as an op in any case, so nothing is reported.
+        for tail in reversed(list(_tails(call))[1:]):
+            if tail.shared is None or named_arguments(call).get("shared_gate_weight") is None:
+                with contextlib.suppress(Decline):
+                    _replace(call, tail, writes)
+                    break
     left = next(filter(is_grouped_product, graph.nodes), None)
     if left is not None and len(context.declined) == declined_before:
         reason = "their products do not go straight into a weighted sum by token; a bias or a norm may lie between"
@@ -113,23 +124,31 @@ def _other_term(addition: fx.Node, term: fx.Node) -> fx.Node | None:
 def _replace(total: fx.Node, tail: _Tail, writes: Writes) -> None:
     dtype = _working_dtype(total, tail)
     build = Materialiser(Tracer(tail.end, writes, rounding=dtype))
-    routed = RoutedExperts(build.tracer, total)
+    routed = CalledExperts(build.tracer, total) if op_class(total) else RoutedExperts(build.tracer, total)
     if reduction_after(tail.end) is not None:
         raise Decline("their result is summed across ranks in a way that the op cannot take over")
-    operands = _matrices(build, routed.mlp, routed.experts)
-    if value(operands["gate_weight"]).dtype.itemsize > dtype.itemsize:
+    if isinstance(routed, CalledExperts):
+        matrices, operands, working = {}, dict(routed.operands), value(total).dtype
+    else:
+        matrices = _matrices(build, routed.mlp, routed.experts)
+        operands, working = {"activation": routed.mlp.activation, "limit": routed.mlp.limit}, value(matrices["gate_weight"]).dtype
+    if working.itemsize > dtype.itemsize:
         raise Decline(f"their result is rounded to {dtype}")
     if tail.shared is not None:
+        if operands.get("products") == "fp8":
+            raise Decline("the op would round the other term's rows too")
         shared = _matrices(build, parse_shared(build.tracer, tail.shared, routed.mlp, routed.tokens))
-        operands |= {f"shared_{name}": matrix for name, matrix in shared.items()}
-    hidden = build.tensor(routed.mlp.source, routed.tokens, routed.mlp.size)
-    operands["hidden"] = build.cast(hidden, value(operands["gate_weight"]).dtype)
-    if len({value(tensor).dtype for tensor in operands.values()}) > 1:
+        views = [packed_view(matrix, tail.end, writes) for matrix in shared.values()]
+        if len({view and view.storage for view in views}) > 1:
+            raise Decline("the other term's weights are packed in different ways")
+        matrices |= {f"shared_{name}": matrix for name, matrix in shared.items()}
+    if any(value(matrix).dtype != working for matrix in matrices.values()):
         raise Decline("their weights differ in dtype")
-    operands |= _routing(build, routed, tail)
+    operands["hidden"] = build.cast(build.tensor(routed.mlp.source, routed.tokens, routed.mlp.size), working)
+    operands |= matrices | _routing(build, routed, tail)
     if len({value(tensor).device for tensor in operands.values() if is_tensor(tensor)}) > 1:
         raise Decline("their tensors are on several devices")
-    out = build.op(Moe, activation=routed.mlp.activation, limit=routed.mlp.limit, **operands)
+    out = build.op(Moe, **operands)
     out.meta["stack_trace"] = total.meta.get("stack_trace")
     build.replace(tail.end, build.reshaped(out, shape(tail.end)))
     spent = {*routed.spent, *tail.nodes}
@@ -162,7 +181,7 @@ def _matrices(build: Materialiser, mlp: Mlp, experts: Axes | None = None) -> dic
     }
 
 
-def _routing(build: Materialiser, routed: RoutedExperts, tail: _Tail) -> dict[str, Any]:
+def _routing(build: Materialiser, routed: RoutedExperts | CalledExperts, tail: _Tail) -> dict[str, Any]:
     local, experts = Routing(routed.ids, routed.weights), size_of(routed.experts)
     operands: dict[str, Any] = {}
     choice = None

@@ -16,8 +16,8 @@ ONE_ROUTED_LAYER = dict(num_hidden_layers=1, first_k_dense_replace=0)
 ONE_PLAN_AT_A_TIME = "device_mesh" in inspect.signature(PreTrainedModel.prepare_distribute_model).parameters
 
 
-def distributed(model, mesh, plan, experts="grouped_mm"):
-    """A twin of `model` under the plan "tensor" or "expert"."""
+def plan_arguments(mesh, plan):
+    """What `from_pretrained` takes for the plan "tensor" or "expert"."""
     if importlib.util.find_spec("accelerate") is None:
         pytest.skip("transformers loads a distributed model only with accelerate")
     if torch.cuda.is_available() and not ONE_PLAN_AT_A_TIME:
@@ -25,10 +25,15 @@ def distributed(model, mesh, plan, experts="grouped_mm"):
     settings = {"tp_size": mesh.size()}
     if plan == "expert":
         settings |= {"enable_expert_parallel": True} if ONE_PLAN_AT_A_TIME else {"ep_size": mesh.size()}
+    return {"distributed_config": DistributedConfig(**settings)} | ({"device_mesh": mesh} if ONE_PLAN_AT_A_TIME else {})
+
+
+def distributed(model, mesh, plan, experts="grouped_mm"):
+    """A twin of `model` under that plan."""
     twin = type(model).from_pretrained(
         None, config=copy.deepcopy(model.config), state_dict=model.state_dict(), dtype=model.dtype,
-        distributed_config=DistributedConfig(**settings), experts_implementation=experts,
-        attn_implementation=model.config._attn_implementation, **({"device_mesh": mesh} if ONE_PLAN_AT_A_TIME else {}),
+        experts_implementation=experts, attn_implementation=model.config._attn_implementation,
+        **plan_arguments(mesh, plan),
     )  # fmt: skip
     return twin.eval()
 

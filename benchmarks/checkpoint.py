@@ -1,0 +1,180 @@
+"""Writes a block-FP8 DeepSeek-V3.2 as it is published, loads it and times `generate`: python -m benchmarks.checkpoint
+
+It has the real layers' sizes and four of them, the last with all 256 experts. The weights are random. It needs 18 GB
+of disk and about 70 GiB of GPU memory. `benchmarks.vllm_step` times vLLM on the files that `--keep` leaves.
+"""
+
+import argparse
+import json
+import re
+import statistics
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import save_file
+from torch import Tensor
+from torch.nn import functional as F
+
+import latentc
+from latentc.hf import CACHE_KEYWORD
+
+from . import timing
+from .generate import Watch
+from .v32 import BATCH, CONFIG, PROMPT, STEPS
+
+BLOCK, FP8, FP8_MAX = 128, torch.float8_e4m3fn, 448
+UNQUANTISED = re.compile(r"embed_tokens|lm_head|mlp\.gate\.|weights_proj")
+SHARD_BYTES, CHECKED_STEPS, REFERENCE_CHUNK = 4 << 30, 32, 512
+
+
+def published_tensors(model: Any) -> Iterator[tuple[str, Tensor]]:
+    """Views of the model's own, with each expert's matrices apart."""
+    for name, tensor in model.state_dict().items():
+        prefix, _, stacked = name.rpartition("experts.")
+        if tensor.ndim < 3:
+            yield name, tensor
+            continue
+        parts = ["gate_proj", "up_proj"] if stacked == "gate_up_proj" else [stacked]
+        for number, expert in enumerate(tensor):
+            for part, matrix in zip(parts, expert.chunk(len(parts)), strict=True):
+                yield f"{prefix}experts.{number}.{part}.weight", matrix
+
+
+def quantise_(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns codes and power-of-two scales, and leaves their values in `weight`, which holds them exactly."""
+    rows, columns = weight.shape
+    tiles = F.pad(weight.float(), (0, 0, 0, -rows % BLOCK)).view(-1, BLOCK, columns // BLOCK, BLOCK)
+    scales = (tiles.abs().amax((1, 3), keepdim=True) / FP8_MAX).log2().ceil().exp2()
+    codes = (tiles / scales).to(FP8)
+    weight.copy_((codes.float() * scales).view(-1, columns)[:rows])
+    return codes.view(-1, columns)[:rows], scales[:, 0, :, 0]
+
+
+def write(folder: Path) -> tuple[Any, set[int]]:
+    """Returns the dequantised model, and where its quantised weights lie."""
+    torch.manual_seed(0)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(CONFIG))
+    config = transformers.AutoConfig.from_pretrained(folder)
+    del config.quantization_config
+    with torch.device("cuda"):
+        model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager").eval()
+    shards: list[dict[str, Tensor]] = [{}]
+    quantised = set()
+    for name, tensor in published_tensors(model):
+        if sum(stored.nbytes for stored in shards[-1].values()) > SHARD_BYTES:
+            shards.append({})
+        if tensor.ndim == 2 and not UNQUANTISED.search(name):
+            quantised.add(tensor.untyped_storage().data_ptr())
+            tensor, shards[-1][f"{name}_scale_inv"] = quantise_(tensor)
+        shards[-1][name] = tensor
+    files = {}
+    for number, shard in enumerate(shards, 1):
+        files |= dict.fromkeys(shard, file := f"model-{number:05}-of-{len(shards):06}.safetensors")
+        save_file({name: tensor.contiguous() for name, tensor in shard.items()}, folder / file, {"format": "pt"})
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+    return model, quantised
+
+
+class Linears(torch.overrides.TorchFunctionMode):
+    """Weights take their rows' type. For a product with one of `rounding`, each 128 values are scaled into e4m3."""
+
+    def __init__(self, rounding: set[int]) -> None:
+        super().__init__()
+        self.rounding = rounding
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is F.linear:
+            rows, weight, *bias = args
+            if weight.untyped_storage().data_ptr() in self.rounding:
+                groups = rows.float().unflatten(-1, (-1, BLOCK))
+                scales = groups.abs().amax(-1, keepdim=True).clamp_min(1e-30) / FP8_MAX
+                rows = ((groups / scales).to(FP8).float() * scales).flatten(-2).to(rows.dtype)
+            wide = torch.promote_types(rows.dtype, weight.dtype)
+            args = rows.to(wide), weight.to(wide), *bias
+        if function is F.layer_norm:
+            kwargs = {name: each.to(args[0].dtype) if torch.is_tensor(each) else each for name, each in kwargs.items()}
+        return function(*args, **kwargs or {})
+
+
+def eager_logits(model: Any, ids: Tensor, dtype: torch.dtype, rounding: set[int]) -> Tensor:
+    """Of the last `CHECKED_STEPS` tokens of one sequence."""
+    cache = {CACHE_KEYWORD: transformers.DynamicCache(config=model.config)}
+    rows = model.get_input_embeddings()(ids[None]).to(dtype)
+    with Linears(rounding):
+        for chunk in (*rows[:, :-CHECKED_STEPS].split(REFERENCE_CHUNK, 1), rows[:, -CHECKED_STEPS:]):
+            logits = model(inputs_embeds=chunk, logits_to_keep=CHECKED_STEPS, **cache).logits
+    return logits[0].float()
+
+
+def run(folder: Path, options: argparse.Namespace) -> None:
+    plain, quantised = write(folder)
+    before, start = torch.cuda.memory_allocated(), time.perf_counter()
+    model = latentc.from_pretrained(folder, device_map="cuda")
+    held, stored = torch.cuda.memory_allocated() - before, sum(f.stat().st_size for f in folder.glob("*.safetensors"))
+    print(f"loaded in {time.perf_counter() - start:.0f} s; {held / 1e9:.2f} GB, {held / stored:.3f}x the files", flush=True)
+
+    model.generation_config.eos_token_id = None
+    ids = torch.randint(10000, (BATCH, PROMPT), device="cuda")
+    cache = transformers.StaticCache(config=model.config, max_cache_len=PROMPT + STEPS + 1)
+    settings = {"compile_config": transformers.CompileConfig(backend="latentc"), CACHE_KEYWORD: cache}
+
+    def generate(steps: int, watch: Watch) -> tuple[Tensor, float, float]:
+        """The tokens, and the milliseconds until the first and of a step."""
+        cache.reset()
+        start = time.perf_counter()
+        tokens = model.generate(
+            ids, attention_mask=torch.ones_like(ids), max_new_tokens=steps + 1, do_sample=False,
+            logits_processor=[watch], prefill_chunk_size=options.chunk, **settings,
+        )  # fmt: skip
+        torch.cuda.synchronize()
+        return tokens, 1e3 * (watch.start - start), 1e3 * (time.perf_counter() - watch.start) / steps
+
+    with latentc.record() as reports:
+        _, first, step = generate(4, Watch())
+        print(f"compiled in {(first + 4 * step) / 1e3:.0f} s", flush=True)
+        tokens, _, _ = generate(CHECKED_STEPS, checked := Watch(CHECKED_STEPS))
+    if not reports or any(r.declined or r.ops["sparse_attention"] != CONFIG["num_hidden_layers"] for r in reports):
+        sys.exit("FAILED: not all lowered\n" + "\n".join(map(str, reports)))
+    _, firsts, steps = zip(*(generate(STEPS, Watch()) for _ in range(5)), strict=True)
+    print(f"first token {statistics.median(firsts):.0f} ms; step {statistics.median(steps):.3f} ms", end=" ")
+    print(f"({min(steps):.3f} to {max(steps):.3f})", flush=True)
+    if options.profile:
+        few, more = (timing.launches(lambda count=count: generate(count, Watch())) for count in (4, 5))
+        for title, launches in (("prefill and 4 steps", few), ("a step", more[len(few) - len(more) :])):
+            totals, counts = Counter[str](), Counter(name[:90] for name, _ in launches)
+            for name, microseconds in launches:
+                totals[name[:90]] += microseconds
+            print(f"{title}: {totals.total():.0f} us in {len(launches)} launches")
+            print(*(f"{us:10.1f} {counts[name]:4} {name}" for name, us in totals.most_common(60)), sep="\n", flush=True)
+
+    right = eager_logits(plain, tokens[0, :-1], torch.float32, set())
+    ours, reference = torch.stack(checked.logits[1:])[:, 0], eager_logits(plain, tokens[0, :-1], plain.dtype, quantised)
+    errors = [float((logits - right).norm() / right.norm()) for logits in (ours, reference)]
+    print("error to the dequantised model in fp32: {:.4f}; with 8-bit activations: {:.4f}".format(*errors))
+    if not errors[0] <= errors[1]:
+        sys.exit("FAILED: wrong logits")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--chunk", type=int, default=2048, help="tokens of each prompt in one prefill call")
+    parser.add_argument("--profile", action="store_true", help="also list the kernels by their time")
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="write the checkpoint here")
+    options = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("needs a CUDA device")
+    print(f"{timing.machine()}, transformers {transformers.__version__}", flush=True)
+    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
+        run(options.keep or Path(folder), options)
+
+
+if __name__ == "__main__":
+    main()
