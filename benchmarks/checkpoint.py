@@ -119,7 +119,10 @@ def run(folder: Path, options: argparse.Namespace) -> None:
     before, start = torch.cuda.memory_allocated(), time.perf_counter()
     model = latentc.from_pretrained(folder, device_map="cuda")
     held, stored = torch.cuda.memory_allocated() - before, sum(f.stat().st_size for f in folder.glob("*.safetensors"))
-    print(f"loaded in {time.perf_counter() - start:.0f} s; {held / 1e9:.2f} GB, {held / stored:.3f}x the files", flush=True)
+    print(
+        f"loaded in {time.perf_counter() - start:.0f} s; {held / 1e9:.2f} GB, {held / stored:.3f}x the files",
+        flush=True,
+    )
 
     model.generation_config.eos_token_id = None
     ids = torch.randint(10000, (BATCH, PROMPT), device="cuda")

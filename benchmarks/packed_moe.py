@@ -28,7 +28,9 @@ def measure(weight_format: str, counts: list[int]) -> timing.Job:
             raise AssertionError(f"wrong result: relative error {error:.2e}")
     graphs = {tokens: timing.capture(lambda op=op: op.overload(**vars(op))) for tokens, op in calls.items()}
     yield
-    return {tokens: (us, packed_weights.bytes_read(calls[tokens])) for tokens, us in timing.side_by_side(graphs).items()}
+    return {
+        tokens: (us, packed_weights.bytes_read(calls[tokens])) for tokens, us in timing.side_by_side(graphs).items()
+    }
 
 
 def describe(result: dict[str, Any], rate: float) -> str:

@@ -31,8 +31,18 @@ FEW = [
     Tile(8, 32, 256, 2, 2, 3), Tile(8, 32, 128, 8, 8, 3), Tile(16, 64, 128, 1, 4, 5), Tile(16, 64, 128, 4, 4, 3),
 ]  # fmt: skip
 SOME = [Tile(32, 64, 128, 1, 4, 4), Tile(32, 128, 128, 1, 8, 4), Tile(32, 64, 64, 4, 4, 3), Tile(32, 32, 128, 4, 4, 3)]
-MANY = [Tile(128, 128, 64, 1, 8, 4), Tile(128, 128, 128, 1, 8, 3), Tile(256, 128, 64, 1, 8, 4), Tile(128, 64, 64, 1, 4, 4)]
-FP8 = [Tile(128, 128, 128, 1, 8, 4), Tile(64, 128, 128, 1, 4, 4), Tile(64, 128, 128, 1, 4, 3), Tile(128, 64, 128, 1, 4, 4)]
+MANY = [
+    Tile(128, 128, 64, 1, 8, 4),
+    Tile(128, 128, 128, 1, 8, 3),
+    Tile(256, 128, 64, 1, 8, 4),
+    Tile(128, 64, 64, 1, 4, 4),
+]
+FP8 = [
+    Tile(128, 128, 128, 1, 8, 4),
+    Tile(64, 128, 128, 1, 4, 4),
+    Tile(64, 128, 128, 1, 4, 3),
+    Tile(128, 64, 128, 1, 4, 4),
+]
 DECODE_SHAPES = [(7168, (1536, 576, 128)), (1536, (24576, 8192)), (16384, (7168,)), (7168, (18432, 18432))]
 
 
@@ -45,8 +55,12 @@ class Trial(NamedTuple):
 
     def op(self) -> Moe | Project:
         if self.shape is None:
-            return dataclasses.replace(_layer(self.weight_format), **packed_weights.routing(self.tokens), products=self.products)
-        return dataclasses.replace(packed_weights.projection(self.weight_format, self.tokens, *self.shape), products=self.products)
+            return dataclasses.replace(
+                _layer(self.weight_format), **packed_weights.routing(self.tokens), products=self.products
+            )
+        return dataclasses.replace(
+            packed_weights.projection(self.weight_format, self.tokens, *self.shape), products=self.products
+        )
 
 
 TRIALS = {
@@ -98,7 +112,11 @@ def times(trial: Trial) -> Iterator[tuple[str, Any, float]]:
         # A graph runs over copies of the weights that together exceed the L2 cache.
         copies = [trial.op() for _ in range(1 if trial.tokens > 32 else 2 + 2**28 // sum(w.nbytes for w in op.weights))]
         for tile in trial.tiles:
-            yield "project", tuple(tile), microseconds(lambda t=tile: [run(c, t, launcher) for c in copies]) / len(copies)
+            yield (
+                "project",
+                tuple(tile),
+                microseconds(lambda t=tile: [run(c, t, launcher) for c in copies]) / len(copies),
+            )
         yield "project", "as lowered", microseconds(lambda: [c.overload(**vars(c)) for c in copies]) / len(copies)
         return
     for tile in trial.tiles:
@@ -106,7 +124,11 @@ def times(trial: Trial) -> Iterator[tuple[str, Any, float]]:
         run(op, tile, launcher)
         for launch in launcher.kept:
             if launch[0].spec.name.startswith("packed_") or tile == trial.tiles[0]:
-                yield launch[0].spec.name, tuple(tile), microseconds(functools.partial(CardLauncher._run, launcher, *launch))
+                yield (
+                    launch[0].spec.name,
+                    tuple(tile),
+                    microseconds(functools.partial(CardLauncher._run, launcher, *launch)),
+                )
 
 
 def main() -> None:
@@ -122,7 +144,10 @@ def main() -> None:
                 tables[name].append((round(time, 1), str(tile).replace(" ", "")))
             for name, table in tables.items():
                 results = "; ".join(f"{tile} {time}" for time, tile in sorted(table))
-                print(f"{name} {trial.weight_format} {trial.tokens} tokens {trial.shape or ''} {trial.products}: {results}", flush=True)
+                print(
+                    f"{name} {trial.weight_format} {trial.tokens} tokens {trial.shape or ''} {trial.products}: {results}",
+                    flush=True,
+                )
 
 
 if __name__ == "__main__":

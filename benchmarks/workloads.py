@@ -159,7 +159,9 @@ def sparse_prefill(queries: int, heads: int, context: int) -> Workload:
         attend = _flash_mla().flash_mla_sparse_fwd
         return lambda: attend(q[0], cache[0, :, None], slots[0, :, None], SCALE)[0]
 
-    return Workload(op, {"FlashMLA": peer}, 2 * queries * heads * TOPK * (2 * LATENT + ROPE), 2 * q.nbytes + cache.nbytes)
+    return Workload(
+        op, {"FlashMLA": peer}, 2 * queries * heads * TOPK * (2 * LATENT + ROPE), 2 * q.nbytes + cache.nbytes
+    )
 
 
 def _indexer(

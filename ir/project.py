@@ -77,7 +77,9 @@ class ProjectHeads(Op):
     def check(self) -> None:
         expect("rows", self.rows, ("batch", "queries", "heads", "width"), FLOATS)
         heads, width = self.rows.shape[2:]
-        self.matrices.check("weight", (heads, width, "outputs") if self.transposed else (heads, "outputs", width), self.rows)
+        self.matrices.check(
+            "weight", (heads, width, "outputs") if self.transposed else (heads, "outputs", width), self.rows
+        )
 
     def empty_outputs(self) -> Tensor:
         return self.rows.new_empty((*self.rows.shape[:3], self.matrices.shape[2 if self.transposed else 1]))

@@ -12,12 +12,23 @@ from torch._dispatch.python import enable_python_dispatcher as symbolic_kernels
 from torch._functorch import predispatch
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._library.fake_class_registry import FakeScriptObject
-from torch._subclasses.fake_tensor import is_fake
+from torch._subclasses.fake_tensor import is_fake, maybe_get_fake_mode
 from torch.fx.experimental import proxy_tensor
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils._sympy.functions import FloorDiv, Max, Min, Mod, PythonMod
 
-__all__ = ["FloorDiv", "Max", "Min", "Mod", "PythonMod", "is_fake", "symbolic_kernels", "tree_leaves"]
+__all__ = [
+    "FloorDiv",
+    "Max",
+    "Min",
+    "Mod",
+    "PythonMod",
+    "is_fake",
+    "maybe_get_fake_mode",
+    "symbolic_kernels",
+    "tree_leaves",
+]
 
 CHECKPOINT = tag_activation_checkpoint
 ENTER_AUTOCAST, EXIT_AUTOCAST = torch.amp._enter_autocast, torch.amp._exit_autocast
@@ -110,6 +121,12 @@ def is_distributed(value: Any) -> bool:
     """Whether this is a DTensor, or the stand-in that Dynamo traces for an object such as a mesh."""
     dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
     return isinstance(value, (dtensor, FakeScriptObject))
+
+
+def inner_tensors(value: Any) -> dict[str, Any]:
+    """Those that a tensor subclass wraps, by attribute."""
+    names = value.__tensor_flatten__()[0] if is_traceable_wrapper_subclass(value) else ()
+    return {name: getattr(value, name) for name in names}
 
 
 def is_batched(value: Any) -> bool:

@@ -68,6 +68,10 @@ class WeightFormat:
     def __str__(self) -> str:
         return f"{self.code}:{self.block_rows or '*'}x{self.block_columns or '*'}"
 
+    @property
+    def name(self) -> str:
+        return next((name for name, text in NAMED_FORMATS.items() if text == str(self)), str(self))
+
     def columns_in(self, dtype: torch.dtype) -> int:
         """How many codes one element of this type holds."""
         return 8 * dtype.itemsize // CODE_BITS[self.code]

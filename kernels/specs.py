@@ -115,6 +115,7 @@ class AttentionSpec(ComputeSpec):
     sinks: bool = False
     invariant: bool = False
     overlaps_merge: bool = False
+    bulk_copies: bool = False  # whole tiles by TMA, rather than row by row
     warpgroups: bool = False  # whether the portable skeleton's products become those of sm_90's warpgroups
 
     @property
@@ -137,8 +138,6 @@ class HopperLatentSpec(AttentionSpec):
     skeleton = "hopper_latent"
     gluon = True
     fills_registers = True
-
-    bulk_copies: bool  # whole tiles by TMA, rather than row by row
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -24,6 +24,7 @@ from triton.runtime import interpreter
 from triton.runtime.cache import get_cache_manager
 from triton.runtime.errors import OutOfResources
 from triton.runtime.jit import JITFunction, create_function_from_signature
+from triton.tools import tensor_descriptor
 
 __all__ = ["OutOfResources"]
 
@@ -80,8 +81,12 @@ def gluon_imports() -> str:
     return "\n".join([*dict.fromkeys(imports), "", *aliases, ""])
 
 
-def tile_descriptor(base: torch.Tensor, shape: tuple[int, int], row_stride: int, tile: tuple[int, int]) -> Any:
+def tile_descriptor(
+    base: torch.Tensor, shape: tuple[int, int], row_stride: int, tile: tuple[int, int], gluon: bool = True
+) -> Any:
     """Describes a matrix of 16-bit values to the TMA unit."""
+    if not gluon:
+        return tensor_descriptor.TensorDescriptor(base, list(shape), [row_stride, 1], list(tile))
     from triton.experimental.gluon.language import NVMMASharedLayout
     from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from .kernels.targets import TARGETS
 
 CARDS = {"a100": 80, "h100": 90, "h200": 90, "b200": 100, "rtx5090": 120} | {f"sm_{arch}": arch for arch in TARGETS}
+CARD_GIB = {"a100": 80, "h100": 80, "h200": 140, "b200": 179, "rtx5090": 32}
 
 
 def _count(text: str) -> int:
@@ -49,8 +50,8 @@ def _explain(given: argparse.Namespace) -> None:
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     try:
         with warnings.catch_warnings(action="ignore"):
-            target = TARGETS[CARDS[given.card]]
-            found = survey(given.model, target, given.dtype, given.batch, given.queries, given.context)
+            target, memory = TARGETS[CARDS[given.card]], CARD_GIB.get(given.card, 0) << 30 or None
+            found = survey(given.model, target, given.dtype, given.batch, given.queries, given.context, memory)
     except ModelError as error:
         sys.exit(f"latentc: {error}")
     print(json.dumps(dataclasses.asdict(found), indent=2) if given.json else found)

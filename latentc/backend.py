@@ -17,10 +17,11 @@ from .passes import Declined
 from .report import Report, publish
 from .rewrite import rewrite
 from .runtime.capture import CapturedStep
+from .runtime.new_caches import marking_static, new_cache_results
 from .runtime.plain_steps import plain_step
 
 NAME = "latentc"
-_STRICT_ABOUT = ("attention", "indexer", "graph")
+_STRICT_ABOUT = ("attention", "indexer", "graph", "up-projection", "cache")
 
 
 class DeclinedWarning(UserWarning):
@@ -51,6 +52,10 @@ class Backend:
         if parsed.strict and any(parsed.strict == "all" or each.what in _STRICT_ABOUT for each in report.declined):
             raise DeclinedError(_describe(Counter(report.declined)))
         settings = parsed.inductor_settings()
+        new_caches = new_cache_results(module.graph) if settings.get("triton.cudagraphs") and report.rewrites else []
+        if new_caches:
+            # The next replay would overwrite a cache that lay in a CUDA graph's memory.
+            settings["triton.cudagraphs"] = False
         if any(parsed.check or parsed.compare or op.runs_on != "triton" for op in report.rewrites):
             # Checks, references and the interpreter read values on the host, which a CUDA graph cannot capture.
             settings["triton.cudagraphs"] = False
@@ -60,6 +65,7 @@ class Backend:
         with building_kernels(module.graph) if report.rewrites else contextlib.nullcontext():
             compiled = compile_graph(module, inputs, settings | ({"triton.cudagraphs": False} if step else {}))
         compiled = CapturedStep(compiled, step) if step else compiled
+        compiled = marking_static(compiled, new_caches) if new_caches else compiled
         # Only now: Inductor may send Dynamo back to trace the same frame again.
         publish(report)
         _warn_once(report)

@@ -60,6 +60,8 @@ class _AroundWrappedTensors(_ForInference):
         example = node.meta.get("example_value")
         wrapped = any(internals.is_distributed(v) or internals.is_batched(v) for v in internals.tree_leaves(example))
         takes_wrapped = any(type(self.env[n]) is _Untraced for n in node.all_input_nodes)
+        if node.op == "placeholder" and not wrapped:
+            return _with_inner_tensors(super().run_node(node))
         if node.op == "output" or not (wrapped or takes_wrapped or node.target in internals.VMAP_STATE):
             return super().run_node(node)
         graph = internals.active_tracer().graph
@@ -87,6 +89,15 @@ class _AroundWrappedTensors(_ForInference):
         return fx.node.map_aggregate(self.env[node], convert)
 
 
+def _with_inner_tensors(given: Any) -> Any:
+    """A subclass, such as a weight of torchao's, computes with the tensors inside it. Those need an origin too."""
+    for name, inner in internals.inner_tensors(given).items():
+        node = internals.active_tracer().graph.call_function(getattr, (internals.traced_node(given), name))
+        internals.trace_as(inner, node)
+        _with_inner_tensors(inner)
+    return given
+
+
 def example_inputs(module: fx.GraphModule) -> list[Any]:
     return [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
 
@@ -99,7 +110,7 @@ def needs_gradients(module: fx.GraphModule) -> bool:
 def retrace(module: fx.GraphModule) -> fx.GraphModule:
     inputs = [None if internals.is_distributed(value) else value for value in example_inputs(module)]
     tensors: list[Any] = [value for value in inputs if isinstance(value, torch.Tensor)]
-    fake_mode = tensors[0].fake_mode
+    fake_mode = internals.maybe_get_fake_mode(tensors[0])
     with internals.outside_dynamo_tracing(), fake_mode, preserve_node_meta(), torch.no_grad():
         traced = make_fx(lambda *args: _AroundWrappedTensors(module).run(*args), pre_dispatch=True)(*inputs)
     _tidy(traced, module.graph.find_nodes(op="placeholder"))

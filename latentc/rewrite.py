@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from .dumps import Dump, dumping
+from .foreign_modules import breaks_in_foreign_modules, foreign_products
 from .ir import IndexerTopk, Moe, Op, bind, op_class
 from .ir.reader import Reader
 from .ir.verifier import VerificationError, nodes_of, verify
@@ -29,7 +30,7 @@ _NEEDS_GRADIENTS = (
 
 def rewrite(module: fx.GraphModule, options: Options) -> Report:
     """Rewrites `module` in place. If no pattern is found, it stays exactly as it was."""
-    report = Report(notes=notes_on(module.graph))
+    report = Report(declined=list(breaks_in_foreign_modules(module)), notes=notes_on(module.graph))
     with dumping(options.dump_dir, report) as dump:
         # What a pass from outside looks for or makes is not known, so it sees every graph, and its work is kept.
         extended = not set(options.passes) <= set(PIPELINE)
@@ -42,6 +43,7 @@ def rewrite(module: fx.GraphModule, options: Options) -> Report:
         if needs_gradients(module):
             report.declined += _declined_for_gradients(traced.graph)
             return report
+        report.declined += foreign_products(module.graph)
         lowered = lower_graph(traced.graph, options.kernels, options.check, options.compare, options.batch_invariant)
         verify(traced.graph)
         report.rewrites = [Rewrite.of(node) for node in lowered if _is_counted(node)]
@@ -70,7 +72,12 @@ def _run_passes(
         if dump is not None:
             dump.graph("traced", traced.graph)
         after_each = dump.graph if dump else None
-        report.declined += run_passes(traced.graph, options.passes, options.disable, after_each).declined
+        for declined in run_passes(traced.graph, options.passes, options.disable, after_each).declined:
+            # A sparse attention over an expanded cache is lowered too, and what it stores is the model's own choice.
+            if declined.what == "cache" and not options.strict:
+                report.notes += {str(declined)} - set(report.notes)
+            else:
+                report.declined.append(declined)
     except VerificationError:
         raise
     except Exception as error:

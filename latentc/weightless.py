@@ -6,8 +6,10 @@ import torch
 import transformers
 from torch.overrides import TorchFunctionMode
 
-from .checkpoints.config import describe, model_class
+from .checkpoints.config import Described, describe, model_class
 from .checkpoints.errors import ModelError, failing_as
+from .checkpoints.packing import expected_packings, install
+from .checkpoints.schemes import recipes_of
 from .explain import Explanation, explain
 from .hf import cache_argument
 from .ir.torch_internals import tree_leaves
@@ -18,7 +20,8 @@ _FIRST_TOKENS = 8
 def load_config(model: str) -> tuple[Any, list[str]]:
     """The config of a hub name, a folder or a file, and notes on how it was read."""
     described = describe(model)
-    return described.config, described.notes
+    quantised = ["The checkpoint is quantised, which this config leaves out."] * (described.quantisation is not None)
+    return described.config, described.notes + quantised
 
 
 def build(config: Any, dtype: torch.dtype) -> Any:
@@ -32,6 +35,19 @@ def build(config: Any, dtype: torch.dtype) -> Any:
                 if (value,) == error.args:
                     raise ModelError(f"the config's {name} is {value!r}, unknown to transformers") from None
             raise
+
+
+def pack(model: Any, described: Described) -> list[str]:
+    """Packs the weights as `from_pretrained` would if the files keep to their config, and returns their formats."""
+    packings = dict(expected_packings(model, recipes_of(described.quantisation, described.path)))
+    with failing_as(f"the quantization_config of {described.path} does not fit the model"):
+        unpacked = install(model, packings)
+    model.requires_grad_(False)
+    return list(dict.fromkeys(packing.format.name for name, packing in packings.items() if name not in unpacked))
+
+
+def weight_bytes(model: Any) -> int:
+    return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
 
 
 @torch.no_grad()

@@ -76,7 +76,7 @@ def launch_attention(
         launcher.launch(spec, (plan.programs,), everything)
         _merge(launcher, spec, plan, results | partials | {"tokens": tokens})
 
-    if (special := hopper.choose(launcher.target, op, rope, value, slots, whole_tiles)) is not None:
+    for special in hopper.choices(launcher.target, op, rope, value, slots, whole_tiles):
         with contextlib.suppress(TooLarge, BuildFailure):
             return launch(*special)
     if value is None:

@@ -146,7 +146,9 @@ def _project(
         **operands.cache_arguments("content", op.cache),
         **operands.cache_arguments("rope", rope),
         **operands.paging_arguments(op),
-        **(packed.weight_arguments("weight", weight, "hn") if weight.format else strided("weight", weight.codes, "hnc")),
+        **(
+            packed.weight_arguments("weight", weight, "hn") if weight.format else strided("weight", weight.codes, "hnc")
+        ),
         **strided("out", out, "pr"),
         **strided("rope_out", rope_copy, "p"),
         **strided("live_start", live[0], "s"),

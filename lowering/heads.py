@@ -36,8 +36,12 @@ def project_heads(
             return
         arguments |= strided("source", source, "htc") | strided("weight", matrices, "hcn")
         depth = min(256 // source.itemsize**2, padded(inputs))
-        spec = ProjectHeadsSpec(schedule=schedules.PROJECT_HEADS, wide=needs_wide_offsets(arguments), depth=depth, **fields)
-        launcher.launch(spec, (ceil_div(rows, spec.schedule.rows), heads, ceil_div(outputs, spec.schedule.keys)), arguments)
+        spec = ProjectHeadsSpec(
+            schedule=schedules.PROJECT_HEADS, wide=needs_wide_offsets(arguments), depth=depth, **fields
+        )
+        launcher.launch(
+            spec, (ceil_div(rows, spec.schedule.rows), heads, ceil_div(outputs, spec.schedule.keys)), arguments
+        )
         return
 
     arguments |= strided("source", source if source.stride(2) == 1 else source.contiguous(), "ht")

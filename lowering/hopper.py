@@ -1,8 +1,8 @@
-"""Decides whether an attention can take one of the warp-specialised schedules of sm_90, and sets that one up."""
+"""Decides whether an attention can take the schedules that only sm_90 has, and sets them up."""
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -21,6 +21,7 @@ TILE = 64
 LATENT = Schedule(rows=TILE, keys=TILE, stages=3)
 FEW_ROWS = {rows: Schedule(rows=rows, keys=TILE, stages=2) for rows in (16, 32)}
 PREFILL = Schedule(rows=128, keys=EXPANDED_TILE, stages=2)
+PORTABLE_PREFILL = Schedule(rows=128, keys=EXPANDED_TILE, warps=8, stages=2, interior_loop=True)
 
 
 class Variant(NamedTuple):
@@ -36,24 +37,36 @@ def obstacle(target: Target) -> str | None:
     return gluon_obstacle() if target.arch == 90 else f"they need sm_90, and this card is sm_{target.arch}"
 
 
-def choose(
+def choices(
     target: Target, op: Attention, rope: Tensor | None, value: Tensor | None, slots: bool, whole_tiles: bool
-) -> tuple[Schedule, Variant] | None:
-    packed = op.cache_format != formats.PLAIN
-    floats = (op.q, rope, value, None if packed else op.cache)
-    if target.arch == 90 and (reason := obstacle(target)):
+) -> Iterator[tuple[Schedule, Variant]]:
+    """Best first."""
+    if target.arch != 90:
+        return
+    if reason := obstacle(target):
         warnings.warn(f"latentc uses its slower, portable kernels: {reason}", stacklevel=1)
+    floats = (op.q, rope, value, op.cache if op.cache_format == formats.PLAIN else None)
     if (
-        obstacle(target)
-        or op.q.dtype not in (torch.bfloat16, torch.float16)
+        op.q.dtype not in (torch.bfloat16, torch.float16)
         or any(tensor is not None and tensor.dtype != op.q.dtype for tensor in floats)
         or not all(map(_is_aligned, (op.q, None if rope is None else op.q_rope)))
         or not all(_is_aligned(cache, known_dim=1) for cache in (op.cache, rope, value))
         or (rope is not None and rope.shape[-1] != 64)
     ):
-        return None
-    if value is not None:
-        return _prefill(op, rope, value) if whole_tiles else None
+        return
+    if value is None:
+        yield from filter(None, [] if reason else [_latent(op, rope, slots)])
+    # The output leaves through the query's buffer.
+    elif whole_tiles and op.q.shape[3] == value.shape[3] in (64, 128):
+        if not reason:
+            yield PREFILL, Variant(HopperPrefillSpec, _expanded_tiles(op, rope, value, PREFILL, gluon=True))
+        # Triton 3.9 puts a fence and a barrier before each product with a tile that the TMA unit did not copy.
+        arguments = _expanded_tiles(op, rope, value, PORTABLE_PREFILL, gluon=False)
+        yield PORTABLE_PREFILL, Variant(functools.partial(AttentionSpec, bulk_copies=True), arguments)
+
+
+def _latent(op: Attention, rope: Tensor | None, slots: bool) -> tuple[Schedule, Variant] | None:
+    packed = op.cache_format != formats.PLAIN
     if op.q.shape[3] not in ((512,) if packed else (256, 512)):
         return None
     rows = padded(op.q.shape[1] * op.q.shape[2])
@@ -63,7 +76,7 @@ def choose(
     caches = {"content": op.cache} | ({} if rope is None else {"rope": rope})
     tiled = op.block_table is None or op.cache.shape[1] % TILE == 0
     if packed or slots or not tiled or not all(map(_is_one_matrix, caches.values())):
-        return schedule, Variant(functools.partial(kind, bulk_copies=False), {})
+        return schedule, Variant(kind, {})
 
     arguments: Arguments = {}
     for name, cache in caches.items():
@@ -99,14 +112,11 @@ def _is_one_matrix(cache: Tensor) -> bool:
     return fits and page_step % row_step == 0 and (cache.shape[0] + 1) * (page_step // row_step) < 1 << 31
 
 
-def _prefill(op: Attention, rope: Tensor | None, value: Tensor) -> tuple[Schedule, Variant] | None:
-    # The output leaves through the query's buffer.
-    if op.q.shape[3] != value.shape[3] or value.shape[3] not in (64, 128):
-        return None
+def _expanded_tiles(op: Attention, rope: Tensor | None, value: Tensor, schedule: Schedule, gluon: bool) -> Arguments:
     page_rows = expanded_rows(op.cache.shape[1])
     arguments: Arguments = {"page_rows": page_rows}
     for name, cache in {"key": op.cache, "value": value, "rope": rope}.items():
         if cache is not None:
-            shape, tile = (cache.shape[0] * page_rows, cache.stride(1)), (PREFILL.keys, cache.shape[-1])
-            arguments[f"{name}_tiles"] = tile_descriptor(cache, shape, cache.stride(1), tile)
-    return PREFILL, Variant(HopperPrefillSpec, arguments)
+            shape, tile = (cache.shape[0] * page_rows, cache.stride(1)), (schedule.keys, cache.shape[-1])
+            arguments[f"{name}_tiles"] = tile_descriptor(cache, shape, cache.stride(1), tile, gluon)
+    return arguments

@@ -90,4 +90,6 @@ def _project(op: Moe, plan: Plan, parts: int, arguments: Arguments, launcher: La
         )
         launcher.launch(spec, (programs_for(spec, len(op.hidden)),), arguments)
 
-    first_that_fits(moe_schedules.fitting(best, launcher.target, columns, inputs, 1 + gated, op.hidden.itemsize), launch)
+    first_that_fits(
+        moe_schedules.fitting(best, launcher.target, columns, inputs, 1 + gated, op.hidden.itemsize), launch
+    )

@@ -36,7 +36,10 @@ def packing_of(weight: Weight) -> Packing:
 
 def stored_tensors(weight: Weight) -> list[Tensor]:
     """The codes, the scales and the factor, with contiguous rows. Codes and 8-bit scales are bytes."""
-    tensors = [t if t.stride(-1) == 1 else t.clone(memory_format=torch.contiguous_format) for t in (weight.codes, *weight.scales)]
+    tensors = [
+        t if t.stride(-1) == 1 else t.clone(memory_format=torch.contiguous_format)
+        for t in (weight.codes, *weight.scales)
+    ]
     is_coded = [weight.format is not None, *(scales.itemsize == 1 for scales in weight.scales)]
     return [tensor.view(torch.uint8) if coded else tensor for tensor, coded in zip(tensors, is_coded, strict=True)]
 

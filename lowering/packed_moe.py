@@ -59,7 +59,9 @@ def run_plan(op: Moe, plan: PackedPlan, out: Tensor, launcher: Launcher) -> None
 
 def _alignments(gate: Weight, up: Weight) -> tuple[int, ...]:
     def of(tensor: Tensor) -> int:
-        steps = (step * tensor.itemsize for size, step in zip(tensor.shape[:-1], tensor.stride(), strict=False) if size > 1)
+        steps = (
+            step * tensor.itemsize for size, step in zip(tensor.shape[:-1], tensor.stride(), strict=False) if size > 1
+        )
         return math.gcd(16, tensor.data_ptr(), *steps)
 
     return tuple(map(min, map(of, packed.stored_tensors(gate)), map(of, packed.stored_tensors(up))))

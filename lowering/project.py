@@ -47,7 +47,12 @@ def run_tiles(op: Project, tile: Tile, outs: list[Tensor], launcher: Launcher) -
     for number, (weight, out) in enumerate(zip(weights, outs, strict=True)):
         arguments |= {f"weight{number}": weight, f"out{number}": out, f"columns{number}": len(weight)}
     spec = ProjectSpec(
-        schedule=Schedule(rows=16 if tokens <= 16 and not op.batch_invariant else 32, keys=tile.columns, warps=tile.warps, stages=tile.stages),
+        schedule=Schedule(
+            rows=16 if tokens <= 16 and not op.batch_invariant else 32,
+            keys=tile.columns,
+            warps=tile.warps,
+            stages=tile.stages,
+        ),
         weights=len(weights),
         parts=tile.parts,
         depth=tile.depth,

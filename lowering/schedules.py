@@ -23,7 +23,10 @@ GATHER_PER_HEAD = Schedule(rows=16, keys=64, warps=4, stages=3)
 EXPAND = Schedule(rows=128, keys=128, warps=8, stages=3)
 PROJECT_HEADS = Schedule(rows=32, keys=64, warps=4, stages=3)
 # By whether there are few rows.
-PACKED_HEADS = {True: Schedule(rows=16, keys=64, warps=4, stages=4), False: Schedule(rows=128, keys=128, warps=8, stages=3)}
+PACKED_HEADS = {
+    True: Schedule(rows=16, keys=64, warps=4, stages=4),
+    False: Schedule(rows=128, keys=128, warps=8, stages=3),
+}
 SCORES_DECODE = Schedule(rows=1, keys=64, warps=4, stages=3)
 SCORES_PREFILL = Schedule(rows=4, keys=64, warps=4, stages=3)
 # The limit on registers lets four programs share a multiprocessor.

@@ -18,7 +18,9 @@ from .builder import Builder
 from .graph import Writes, arguments, op_name, remove_dead_code, shape
 from .manager import Context, Declined
 
-_LEFT_WHOLE = "a packed weight is dequantised whole on every call, because no op here multiplies by its rows as they lie"
+_LEFT_WHOLE = (
+    "a packed weight is dequantised whole on every call, because no op here multiplies by its rows as they lie"
+)
 
 
 def fold_weights(graph: fx.Graph, context: Context) -> None:

@@ -38,6 +38,12 @@ def number(argument: Any) -> Any:
     return expression(value(argument) if isinstance(argument, fx.Node) else argument)
 
 
+_WEIGHT_ONLY = frozenset({
+    "aten._weight_int4pack_mm.default", "aten._weight_int4pack_mm_for_cpu.default", "aten._weight_int8pack_mm.default",
+    "bitsandbytes.gemm_4bit.default",
+})  # fmt: skip
+
+
 def op_name(node: fx.Node) -> str:
     """The ATen op without its overload, "getitem", or "" for anything else."""
     if node.target is operator.getitem:
@@ -59,7 +65,7 @@ def arguments(node: fx.Node) -> dict[str, Any]:
 
 
 def fake_mode_of(graph: fx.Graph) -> Any:
-    return next(value(node).fake_mode for node in graph.nodes if is_tensor(node))
+    return next(internals.maybe_get_fake_mode(value(node)) for node in graph.nodes if is_tensor(node))
 
 
 def storages(node: fx.Node) -> set[StorageWeakRef]:
@@ -92,6 +98,8 @@ def is_pure(node: fx.Node) -> bool:
         return False
     if _is_arithmetic(node):
         return op_name(node) not in ("item", "_local_scalar_dense")
+    if is_weight_only_product(node):
+        return True
     if getattr(node.target, "namespace", None) not in ("aten", "latentc") or written_by(node):
         return False
     if op_name(node) == "dropout":
@@ -99,6 +107,11 @@ def is_pure(node: fx.Node) -> bool:
     if op_name(node) == "scaled_dot_product_attention":
         return arguments(node)["dropout_p"] == 0
     return bool(schema_of(node).returns) and torch.Tag.nondeterministic_seeded not in node.target.tags  # type: ignore[union-attr]
+
+
+def is_weight_only_product(node: fx.Node) -> bool:
+    """Whether this kernel multiplies its first argument, as it is, by a packed matrix."""
+    return node.op == "call_function" and str(node.target) in _WEIGHT_ONLY
 
 
 def is_pointwise(node: fx.Node) -> bool:

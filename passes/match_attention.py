@@ -14,29 +14,32 @@ from .analysis.materialise import Materialiser
 from .analysis.selection import take_selection
 from .analysis.softmax_attention import Site, find_sites, recognise, without_padding
 from .analysis.tracer import Tracer
+from .analysis.weight_only import as_linear
 from .analysis.widths import fix_widths
 from .graph import Decline, Writes, value
 from .manager import Context, Declined
 
 
 def match_sparse_attention(graph: fx.Graph, context: Context) -> None:
-    writes = Writes(graph)
-    for site in find_sites(graph):
-        # What is not taken here gets another chance, and its reason, as dense attention.
-        with contextlib.suppress(Decline):
-            _rewrite(site, writes, context, sparse=True)
+    with as_linear(graph):
+        writes = Writes(graph)
+        for site in find_sites(graph):
+            # What is not taken here gets another chance, and its reason, as dense attention.
+            with contextlib.suppress(Decline):
+                _rewrite(site, writes, context, sparse=True)
 
 
 def match_attention(graph: fx.Graph, context: Context) -> None:
-    writes = Writes(graph)
-    for site in find_sites(graph):
-        try:
-            _rewrite(site, writes, context, sparse=False)
-        except Ordinary:
-            pass
-        except Decline as decline:
-            if isinstance(decline, Unsupported) or resembles_mla(site, writes):
-                context.declined.append(Declined.at(site.result, "attention", str(decline)))
+    with as_linear(graph):
+        writes = Writes(graph)
+        for site in find_sites(graph):
+            try:
+                _rewrite(site, writes, context, sparse=False)
+            except Ordinary:
+                pass
+            except Decline as decline:
+                if isinstance(decline, Unsupported) or resembles_mla(site, writes):
+                    context.declined.append(Declined.at(site.result, "attention", str(decline)))
 
 
 def _rewrite(site: Site, writes: Writes, context: Context, sparse: bool) -> None:
@@ -64,8 +67,9 @@ def _rewrite(site: Site, writes: Writes, context: Context, sparse: bool) -> None
                 raise
             roles, out = emit_over_heads(build, attention, selection)
             # What lies before a cache write is no longer this attention's projection.
-            if not isinstance(decline, ExpandedCache) and resembles_mla(site):
-                context.declined.append(Declined.at(site.result, "up-projection", str(decline)))
+            stored = isinstance(decline, ExpandedCache)
+            if resembles_mla(site, writes if stored else None):
+                context.declined.append(Declined.at(site.result, "cache" if stored else "up-projection", str(decline)))
         if attention.feature != whole.feature:
             out = build.constant_pad_nd(out, [0, size_of(whole.feature) - size_of(attention.feature)])
         return build.rearranged(out, [*roles.rows, whole.feature], whole.dims)

@@ -17,7 +17,9 @@ def scan_pairs(
 ) -> tuple:
     """The expert of `block`, how many of its pairs the block takes, and their running count over all pairs."""
     every = tl.arange(0, SCANNED)
-    chosen = tl.load(ids + (every // TOP_K).to(tl.int64) * token_stride + every % TOP_K * slot_stride, mask=every < pairs, other=-1)
+    chosen = tl.load(
+        ids + (every // TOP_K).to(tl.int64) * token_stride + every % TOP_K * slot_stride, mask=every < pairs, other=-1
+    )
     chosen = tl.where((chosen >= 0) & (chosen < EXPERTS), chosen, -1).to(tl.int32)
     # With fewer pairs than experts there is a block for each pair, and an expert's first pair serves them all.
     by_pair = pairs < EXPERTS

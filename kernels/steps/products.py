@@ -30,7 +30,9 @@ def offsets_in_step(COUNT: tl.constexpr, PARTS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def load_runs(starts: tl.tensor, first: tl.tensor, offsets: tl.tensor, END: tl.constexpr, WHOLE: tl.constexpr) -> tl.tensor:
+def load_runs(
+    starts: tl.tensor, first: tl.tensor, offsets: tl.tensor, END: tl.constexpr, WHOLE: tl.constexpr
+) -> tl.tensor:
     """Element `first + offsets` after each of `starts`, and 0 from `END` on. `WHOLE` promises that none is that far."""
     pointers = starts[:, None] + offsets + first
     return tl.load(pointers) if WHOLE else tl.load(pointers, mask=offsets < END - first, other=0.0)
@@ -106,7 +108,9 @@ def packed_product(
     PER_BYTE: tl.constexpr = 2 if CODE == "int4" or CODE == "e2m1" else 1
     dtype: tl.constexpr = rows.dtype.element_ty
     offsets, code_offsets = offsets_in_step(DEPTH, PARTS), offsets_in_step(DEPTH // PER_BYTE, PARTS)
-    acc = tl.zeros([codes.shape[0], rows.shape[0]] if PARTS == 1 else [PARTS, codes.shape[0], rows.shape[0]], tl.float32)
+    acc = tl.zeros(
+        [codes.shape[0], rows.shape[0]] if PARTS == 1 else [PARTS, codes.shape[0], rows.shape[0]], tl.float32
+    )
     for step in tl.range(0, (WIDTH + STEP - 1) // STEP, num_stages=STAGES):
         first = step * STEP
         live = is_row[:, None] if WHOLE else is_row[:, None] & (offsets < WIDTH - first)

@@ -12,7 +12,13 @@ from .errors import ModelError, failing_as
 # A config is a few kilobytes. A file beyond this is more likely the weights.
 _LARGEST_CONFIG = 16 << 20
 # These name code to fetch: the model's own, or a kernel on the hub.
-_CODE_KEYS = ("auto_map", "attn_implementation", "_attn_implementation", "experts_implementation", "_experts_implementation")
+_CODE_KEYS = (
+    "auto_map",
+    "attn_implementation",
+    "_attn_implementation",
+    "experts_implementation",
+    "_experts_implementation",
+)
 
 
 class Described(NamedTuple):
@@ -44,6 +50,8 @@ def describe(model: str, changes: dict[str, Any] | None = None, **fetching: Any)
     if model_class(config) is None:
         raise ModelError(f"{path} is for {config.model_type}, of which transformers has no model that generates text")
     quantisation = next(filter(None, quantisations), None) or _model_optimizers_config(model, path, fetching)
+    if isinstance(quantisation, dict) and "expert_dtype" in given:
+        quantisation = {"expert_dtype": given["expert_dtype"]} | quantisation
     return Described(config, quantisation, path, {key: unused[key] for key in changes or {} if key in unused}, notes)
 
 

@@ -32,7 +32,9 @@ class Routes:
         sources: dict[str, dict[str | None, list[Stored]]] = defaultdict(lambda: defaultdict(list))
         for tensor in checkpoint.tensors.values():
             name = weight_name(tensor.name)
-            target, pattern = loading.rename_source_key(name, self._renamings, converters, model.base_model_prefix, state)
+            target, pattern = loading.rename_source_key(
+                name, self._renamings, converters, model.base_model_prefix, state
+            )
             if target not in state and name in state:
                 target, pattern = name, None
             if target in state and state[target].ndim > 1 and state[target].is_floating_point():
@@ -41,15 +43,24 @@ class Routes:
             self._route(checkpoint, target, tuple(state[target].shape), parts, by_pattern.get(next(iter(parts))))
 
     def _route(
-        self, checkpoint: Checkpoint, target: str, shape: tuple[int, ...], parts: dict[Any, list[Stored]], converter: Any
+        self,
+        checkpoint: Checkpoint,
+        target: str,
+        shape: tuple[int, ...],
+        parts: dict[Any, list[Stored]],
+        converter: Any,
     ) -> None:
         tensors, count = [tensor for part in parts.values() for tensor in part], 1
         if converter is not None and _is_stack(converter):
             count = len(converter.source_patterns)
             _expect_every_expert(target, shape[0], parts, converter.source_patterns)
             shape = (shape[1] // count, shape[2])
-        elif converter is not None and (narrow := [t for t in tensors if t.dtype is None or t.dtype.itemsize == 1 or t.kind == "I32"]):
-            raise ModelError(f"{narrow[0]} is quantised, and transformers rearranges it in a way that its scales cannot follow")
+        elif converter is not None and (
+            narrow := [t for t in tensors if t.dtype is None or t.dtype.itemsize == 1 or t.kind == "I32"]
+        ):
+            raise ModelError(
+                f"{narrow[0]} is quantised, and transformers rearranges it in a way that its scales cannot follow"
+            )
         weights = [checkpoint.weight(tensor, shape) for tensor in tensors]
         packings = [weight and _packing(weight, count) for weight in weights]
         for tensor, packing in zip(tensors, packings, strict=True):
@@ -64,7 +75,9 @@ class Routes:
             self._names[self._renamed(weight.codes.name)] = name
             for level, raw in zip((weight.scales, weight.factor), _RAW, strict=True):
                 if level is not None:
-                    self._names[self._renamed(level.name)] = f"{name}_{raw}" if converter is None else _with_leaf(name, raw)
+                    self._names[self._renamed(level.name)] = (
+                        f"{name}_{raw}" if converter is None else _with_leaf(name, raw)
+                    )
 
     def _renamed(self, name: str) -> str:
         return loading.rename_source_key(name, self._renamings, [])[0]
@@ -76,7 +89,9 @@ class Routes:
             shaping = _Shaped(inverts=self._divides and level == LEVELS[1])
             for stack in stacks:
                 sources = [_with_leaf(pattern, raw) for pattern in stack.source_patterns]
-                ours.append(loading.WeightConverter(sources, stack.target_patterns[0] + level, [shaping, *stack.operations]))
+                ours.append(
+                    loading.WeightConverter(sources, stack.target_patterns[0] + level, [shaping, *stack.operations])
+                )
                 ours[-1].scope_prefix, ours[-1].base_model_prefix = stack.scope_prefix, stack.base_model_prefix
             ours.append(loading.WeightConverter(f"_{raw}", level, [shaping]))
         return [*ours, *conversions, _Renaming(self._names)]
@@ -98,11 +113,16 @@ def _expect_every_expert(target: str, experts: int, parts: dict[Any, list[Stored
         if not (tensors := parts.get(pattern)):
             raise ModelError(f"the checkpoint has no {pattern} for {target}")
         before, after = re.split(r"\.\d+\.(?!.*\.\d+\.)", weight_name(tensors[0].name))
-        wanted, names = [f"{before}.{number}.{after}" for number in range(experts)], {weight_name(t.name) for t in tensors}
+        wanted, names = (
+            [f"{before}.{number}.{after}" for number in range(experts)],
+            {weight_name(t.name) for t in tensors},
+        )
         if missing := [name for name in wanted if name not in names]:
             raise ModelError(f"the checkpoint lacks {missing[0]}")
         if len(tensors) > experts:
-            raise ModelError(f"the checkpoint has {len(tensors)} of {before}.*.{after}, and the config {experts} experts")
+            raise ModelError(
+                f"the checkpoint has {len(tensors)} of {before}.*.{after}, and the config {experts} experts"
+            )
 
 
 def _packing(weight: StoredWeight, parts: int) -> Packing:
@@ -133,7 +153,9 @@ class _Shaped(loading.ConversionOps):
         alone = target_patterns[0] in LEVELS
 
         def shaped(tensor: Tensor) -> Tensor:
-            tensor = tensor.reshape(*tensor.shape, *[1] * ((wanted.ndim if alone else 2) - tensor.ndim)).to(wanted.dtype)
+            tensor = tensor.reshape(*tensor.shape, *[1] * ((wanted.ndim if alone else 2) - tensor.ndim)).to(
+                wanted.dtype
+            )
             return torch.reciprocal(tensor) if self.inverts else tensor
 
         done = {pattern: [shaped(tensor) for tensor in each] for pattern, each in tensors.items()}

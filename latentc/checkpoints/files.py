@@ -23,7 +23,17 @@ _SCALES, _FACTORS, _DIVISOR = ("_scale_inv", "_scale"), ("_scale_2", "_global_sc
 # Or in place of "weight", for its scales.
 _OTHER_SCALES = ("scale", "qscale_weight")
 # These say nothing about a symmetric weight's values.
-_HARMLESS = ("bias", "weight_shape", "weight_zero_point", "input_", "output_", "activation_scale", "qscale_act", "k_scale", "v_scale")
+_HARMLESS = (
+    "bias",
+    "weight_shape",
+    "weight_zero_point",
+    "input_",
+    "output_",
+    "activation_scale",
+    "qscale_act",
+    "k_scale",
+    "v_scale",
+)
 
 
 class Stored(NamedTuple):
@@ -65,7 +75,10 @@ def is_scale(name: str) -> bool:
 def read_headers(paths: Iterable[str | Path]) -> dict[str, Stored]:
     tensors = {}
     for path in map(Path, paths):
-        with failing_as(f"{path} is cut short, damaged or not a safetensors file"), safetensors.safe_open(path, "pt") as file:
+        with (
+            failing_as(f"{path} is cut short, damaged or not a safetensors file"),
+            safetensors.safe_open(path, "pt") as file,
+        ):
             for name in file.keys():  # noqa: SIM118 (it is no dict)
                 part = file.get_slice(name)
                 tensors[name] = Stored(name, part.get_dtype(), tuple(part.get_shape()), path.name)
@@ -97,14 +110,18 @@ class Checkpoint:
         recipe = _recipe_for(codes, scales, shape, recipes)
         if recipe.has_factor != (factor is not None):
             wanted = f"the checkpoint lacks {name}{_FACTORS[0]} and {name}{_FACTORS[1]}"
-            raise ModelError(f"{factor} has no place in {recipe.format}" if factor else f"{codes} has no factor: {wanted}")
+            raise ModelError(
+                f"{factor} has no place in {recipe.format}" if factor else f"{codes} has no factor: {wanted}"
+            )
         if factor is not None and not (factor.dtype in SCALE_DTYPES[:3] and _is_shaped(factor, (*shape[:-2], 1, 1))):
             raise ModelError(f"{factor} is {factor.kind} {list(factor.shape)}; expected one float for each matrix")
         used = {codes.name, scales.name, factor and factor.name}
         beside = [other for other in self._modules[module] if other not in used and leaf == "weight"]
         for other in beside:
             if not other.rpartition(".")[2].startswith(_HARMLESS):
-                raise ModelError(f"{self.tensors[other]} may change what {codes.name} means, in a way unknown to latentc")
+                raise ModelError(
+                    f"{self.tensors[other]} may change what {codes.name} means, in a way unknown to latentc"
+                )
         return StoredWeight(codes, scales, factor, [other for other in beside if not other.endswith(".bias")], recipe)
 
     def _first(self, *names: str) -> Stored | None:
@@ -116,7 +133,11 @@ def _recipe_for(codes: Stored, scales: Stored, shape: tuple[int, ...], recipes: 
     assert codes.dtype is not None
     words = columns / recipes[0].format.columns_in(codes.dtype)
     if codes.shape != (*matrices, rows, words):
-        raise ModelError(f"{codes} has shape {list(codes.shape)}; the config makes it {[*matrices, rows, f'{words:g}']}".replace("'", ""))
+        raise ModelError(
+            f"{codes} has shape {list(codes.shape)}; the config makes it {[*matrices, rows, f'{words:g}']}".replace(
+                "'", ""
+            )
+        )
     expected = [[*matrices, *recipe.format.blocks(rows, columns)] for recipe in recipes]
     recipe = next((r for r, blocks in zip(recipes, expected, strict=True) if _is_shaped(scales, tuple(blocks))), None)
     if recipe is None:

@@ -35,5 +35,7 @@ def activation_of(experts: Any, width: int) -> tuple[str, float | None] | None:
         found = parse_mlp(tracer, project(access, size), size, project)
     except Decline:
         return None
-    in_order = found.gate.index[0] == found.down.index[1] and found.up == found.gate.at(0, found.gate.index[0].plus(width))
+    in_order = found.gate.index[0] == found.down.index[1] and found.up == found.gate.at(
+        0, found.gate.index[0].plus(width)
+    )
     return (found.activation, found.limit) if in_order else None

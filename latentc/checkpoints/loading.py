@@ -34,10 +34,16 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], **kwargs: Any) -> An
         recipes_of(quantisation, path)
         if settings.get("quantization_config") is not None:
             raise ModelError(f"{name} is quantised already, so it takes no quantization_config")
-        config.quantization_config = {"quant_method": METHOD, "published": quantisation, "key_mapping": unused.get("key_mapping")}
+        config.quantization_config = {
+            "quant_method": METHOD,
+            "published": quantisation,
+            "key_mapping": unused.get("key_mapping"),
+        }
     # By default transformers would put kernels from the hub into the model, which hide what they do from a compiler.
     arguments = {"use_kernels": False} | unused | settings | fetching
-    source = os.fspath(Path(name).expanduser().parent if Path(name).expanduser().is_file() else os.path.expanduser(name))
+    source = os.fspath(
+        Path(name).expanduser().parent if Path(name).expanduser().is_file() else os.path.expanduser(name)
+    )
     try:
         model, info = model_class(config).from_pretrained(
             source, config=config, trust_remote_code=False, output_loading_info=True, **arguments

@@ -67,7 +67,11 @@ class PackedModule(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Codes and scales follow `to(device)`, but a cast would change the weight."""
-        own = {id(tensor) for name, packing in self.packings.items() for tensor in (getattr(self, name), *packing.scales(self, name))}
+        own = {
+            id(tensor)
+            for name, packing in self.packings.items()
+            for tensor in (getattr(self, name), *packing.scales(self, name))
+        }
 
         def moved(tensor: Tensor) -> Tensor:
             if id(tensor) not in own or not tensor.is_floating_point():
@@ -79,7 +83,9 @@ class PackedModule(nn.Module):
 
 def _refuse_gradients(rows: Tensor) -> None:
     if torch.is_grad_enabled() and rows.requires_grad:
-        raise RuntimeError("packed weights pass no gradients; run the model under torch.no_grad() or torch.inference_mode()")
+        raise RuntimeError(
+            "packed weights pass no gradients; run the model under torch.no_grad() or torch.inference_mode()"
+        )
 
 
 class PackedLinear(PackedModule, nn.Linear):

@@ -16,7 +16,9 @@ def cut_scales(module: nn.Module, path: str, name: str, packing: Packing) -> Pac
     """Returns how the module's share is packed. Where a shard ends inside a block, the blocks become smaller."""
     codes = getattr(module, name)
     placements = codes.placements if isinstance(codes, DTensor) else ()
-    cuts = [(axis, placement.dim % codes.ndim) for axis, placement in enumerate(placements) if hasattr(placement, "dim")]
+    cuts = [
+        (axis, placement.dim % codes.ndim) for axis, placement in enumerate(placements) if hasattr(placement, "dim")
+    ]
     if not cuts:
         return packing
     (axis, dim), *others = cuts

@@ -93,7 +93,10 @@ def _why_not_projected(values: Access) -> Decline:
             f"its values pass through a {name} that rounds them, reorders them or reads memory that changes later"
         )
     if name in ("", "getitem") or name.startswith(("_", "empty", "new_empty")):
-        return Decline("its up-projection is an opaque kernel, as a quantised one is; keep that one layer unquantised")
+        return Decline(
+            "its up-projection is an opaque kernel, which may round its input; "
+            "load a quantised checkpoint with latentc.from_pretrained, or quantise weights only"
+        )
     return Decline(f"its values come from {name}, not from a projection of one latent that is the same for every key")
 
 

@@ -57,8 +57,13 @@ class PackedView:
         if block is None or stored is None:
             scales = self._for_each_head(build, scales)
         else:
-            scales = self._rows_of(build, scales if block == stored else build.repeat_interleave(scales, stored // block, 0), block)
-        return self._rows_of(build, self._given["codes"], 1), [scales, *(self._for_each_head(build, f) for f in factors)]
+            scales = self._rows_of(
+                build, scales if block == stored else build.repeat_interleave(scales, stored // block, 0), block
+            )
+        return self._rows_of(build, self._given["codes"], 1), [
+            scales,
+            *(self._for_each_head(build, f) for f in factors),
+        ]
 
     def _for_each_head(self, build: Builder, node: fx.Node) -> fx.Node:
         return node if self.heads is None else build.expand(node, [self.heads, *shape(node)])
@@ -67,7 +72,9 @@ class PackedView:
         """`node` has one row for each `block` rows of the matrix."""
 
         def narrowed(tensor: fx.Node, dim: int, start: int, count: int) -> fx.Node:
-            return tensor if (start, count) == (0, shape(tensor)[dim]) else build.slice(tensor, dim, start, start + count)
+            return (
+                tensor if (start, count) == (0, shape(tensor)[dim]) else build.slice(tensor, dim, start, start + count)
+            )
 
         first, count, step = self.first // block, -(-self.rows // block), self.step // block
         if (self.heads or 1) == 1:

@@ -131,7 +131,10 @@ def _replace(total: fx.Node, tail: _Tail, writes: Writes) -> None:
         matrices, operands, working = {}, dict(routed.operands), value(total).dtype
     else:
         matrices = _matrices(build, routed.mlp, routed.experts)
-        operands, working = {"activation": routed.mlp.activation, "limit": routed.mlp.limit}, value(matrices["gate_weight"]).dtype
+        operands, working = (
+            {"activation": routed.mlp.activation, "limit": routed.mlp.limit},
+            value(matrices["gate_weight"]).dtype,
+        )
     if working.itemsize > dtype.itemsize:
         raise Decline(f"their result is rounded to {dtype}")
     if tail.shared is not None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from tests import families
 
@@ -152,7 +152,7 @@ def step_logits(model, forward=None, steps=1):
     cache = families.cache_argument(model, transformers.StaticCache(config=model.config, max_cache_len=16))
     model(ids[:, :11], **cache)
     for token in ids[:, 11:].split(1, 1):
-        logits = (forward or model)(token.contiguous(), **cache).logits
+        logits = (model if forward is None else forward)(token.contiguous(), **cache).logits
     return logits[:, -1].float().cpu()
 
 

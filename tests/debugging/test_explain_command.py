@@ -8,11 +8,14 @@ import torch
 import transformers
 import triton
 
+import latentc
 from latentc import Declined
 from latentc.__main__ import main
 from latentc.options import Options
+from latentc.testing import Rewritten
 from latentc.weightless import load_config
 from tests import families
+from tests.checkpoints.published import publish, step_logits, tensor_bytes
 
 V3 = {"model_type": "deepseek_v3", "num_hidden_layers": 1}
 
@@ -109,6 +112,36 @@ def test_a_checkpoint_with_its_own_type_code_and_quantisation(tmp_path):
     (tmp_path / "own.py").write_text("raise SystemExit('the code of the checkpoint ran')")
     loaded, notes = load_config(str(tmp_path))
     assert type(loaded) is transformers.DeepseekV3Config and len(notes) == 2
+
+
+FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+
+
+@pytest.mark.models
+@pytest.mark.parametrize("scheme", ["block FP8", "INT4"])
+def test_a_quantised_config_is_explained_as_it_loads(scheme, tmp_path, capsys):
+    publish(tmp_path, scheme)
+    main(["explain", str(tmp_path), "--json", "--context", "16"])
+    found, model = json.loads(capsys.readouterr().out), latentc.from_pretrained(tmp_path)
+    compiled = Rewritten(model)
+    step_logits(model, compiled)
+    assert found["ops"] == compiled.ops and found["weight_formats"] == ["int4" if scheme == "INT4" else "fp8_block"]
+    assert found["weight_bytes"] == pytest.approx(tensor_bytes(model.state_dict().values()), rel=0.01)
+    assert "packed_experts" in kernels(found["layers"][1], "moe") and "from_pretrained" in found["notes"][0]
+
+
+def test_bytes_and_cards(explain):
+    config = V3 | {"first_k_dense_replace": 0, "quantization_config": FP8}
+    text = explain(config, "--card", "rtx5090", "--batch", "128", "--context", "163840")
+    # 257 experts of 44M and an attention of 187M at a byte each, and 1,853M in 16 bits; 1,152 bytes a token.
+    assert "The weights take 14.2 GiB, and the cache 22.5 GiB: at least 2 cards of 32.0 GiB." in text
+    assert "with fp8_block weights" in text
+
+
+def test_a_format_that_cannot_be_loaded_is_declined(explain):
+    text = explain(V3 | {"quantization_config": {"quant_method": "awq"}})
+    assert re.search("declined weights at config.json: .* by 'awq'", text) and "1 declined" in text
+    assert "The weights take" not in text
 
 
 @pytest.mark.parametrize(

@@ -73,7 +73,9 @@ def project_case(kind, tokens, width, outputs, dtype=torch.bfloat16, **settings)
     return op, [rows.double() @ weight.values.T for weight in weights]
 
 
-def moe_cases(kind, shared_kind, tokens=3, experts=4, top_k=2, size=160, width=96, shared=64, dtype=torch.bfloat16, **settings):
+def moe_cases(
+    kind, shared_kind, tokens=3, experts=4, top_k=2, size=160, width=96, shared=64, dtype=torch.bfloat16, **settings
+):
     """The op, and the same with its weights' values in float64."""
     given = dict(
         hidden=torch.randn(tokens, size).to(dtype),
@@ -81,7 +83,10 @@ def moe_cases(kind, shared_kind, tokens=3, experts=4, top_k=2, size=160, width=9
         expert_weights=torch.rand(tokens, top_k),
         **settings,
     )
-    packed, plain = dict(weight_format=kind.format if kind else "", shared_format=shared_kind.format if shared_kind else ""), {}
+    packed, plain = (
+        dict(weight_format=kind.format if kind else "", shared_format=shared_kind.format if shared_kind else ""),
+        {},
+    )
     for prefix, own, leading, inner in [("", kind, [experts], width), ("shared_", shared_kind, [], shared)]:
         for name, shape in dict(gate=(inner, size), up=(inner, size), down=(size, inner)).items() if inner else ():
             weight = drawn(own, *leading, *shape, dtype=dtype)

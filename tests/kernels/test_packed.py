@@ -65,7 +65,13 @@ def test_fp8_products_round_each_128_values_of_a_row(runner, name):
 
 @pytest.mark.parametrize(
     ("arch", "tokens", "settings", "rounds"),
-    [(90, 512, {}, True), (120, 512, {}, True), (90, 32, {}, False), (80, 512, {}, False), (90, 512, dict(batch_invariant=True), False)],
+    [
+        (90, 512, {}, True),
+        (120, 512, {}, True),
+        (90, 32, {}, False),
+        (80, 512, {}, False),
+        (90, 512, dict(batch_invariant=True), False),
+    ],
 )
 def test_auto_rounds_many_rows_on_a_card_with_fp8(arch, tokens, settings, rounds):
     recorder = RecordingLauncher(TARGETS[arch])
@@ -79,7 +85,11 @@ MOES = {
     "plain routed experts": (None, BLOCK, dict(activation="gelu")),
     "4-bit and 8-bit": (MXFP4, BLOCK, dict(dtype=FP16)),
     "no shared experts": (NVFP4, None, dict(shared=0, dtype=FP32)),
-    "scanned, several blocks an expert": (BLOCK, BLOCK, dict(tokens=40, experts=16, size=32, width=16, expert_ids=None)),
+    "scanned, several blocks an expert": (
+        BLOCK,
+        BLOCK,
+        dict(tokens=40, experts=16, size=32, width=16, expert_ids=None),
+    ),
     "sorted": (INT4, INT4, dict(tokens=135, experts=3, size=64, width=32)),
     "batch-invariant": (BLOCK, BLOCK, dict(batch_invariant=True)),
 }
@@ -105,7 +115,9 @@ def test_moe_with_fp8_products(runner):
 def test_project_heads(runner, kind, transposed):
     weight = drawn(kind, 2, 136, 160)
     rows = torch.randn(2, 20 if kind is BLOCK else 2, 2, 136 if transposed else 160).to(BF16)
-    op = ProjectHeads(rows=rows, weight=weight.codes, scales=weight.scales, weight_format=kind.format, transposed=transposed)
+    op = ProjectHeads(
+        rows=rows, weight=weight.codes, scales=weight.scales, weight_format=kind.format, transposed=transposed
+    )
     want = torch.einsum("bqho,hoi->bqhi" if transposed else "bqhi,hoi->bqho", rows.double(), weight.values)
     assert_rows_near(runner(op).flatten(0, 2), want.flatten(0, 2), BF16)
 
@@ -120,7 +132,9 @@ def with_packed_up_projections(kind, **settings):
 
 
 @pytest.mark.parametrize("kind", [BLOCK, INT4, NVFP4], ids=["fp8_block", "int4", "nvfp4"])
-@pytest.mark.parametrize("settings", [dict(form="absorbed"), dict(form="expanded", queries=3), dict(selected=8)], ids=str)
+@pytest.mark.parametrize(
+    "settings", [dict(form="absorbed"), dict(form="expanded", queries=3), dict(selected=8)], ids=str
+)
 def test_attention(runner, kind, settings):
     op, exact = with_packed_up_projections(kind, **settings)
     assert_attention(runner(op), exact.reference(), BF16)

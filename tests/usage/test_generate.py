@@ -10,6 +10,7 @@ import transformers
 from torch._dynamo.utils import counters
 
 import latentc
+from latentc.hf import CACHE_KEYWORD
 from tests import families
 
 pytestmark = pytest.mark.filterwarnings("error::latentc.DeclinedWarning")
@@ -83,6 +84,24 @@ def test_compile_config_with_chunked_prefill_under_inference_mode(inductor_setti
         got = generate(model, length=14, prefill_chunk_size=7, **compiled_steps(fullgraph=True))
     assert torch.equal(got, want)
     assert set(attentions(reports)) == {1}
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_cache_that_a_compiled_chunk_makes_outlives_it_and_is_static(device, request):
+    given = request.getfixturevalue("inductor_settings") if device == "cpu" else []
+    model, settings = build(SPARSE, device=device), dict(length=21, return_dict_in_generate=True)
+    want = generate(model, **settings).sequences
+    for _ in range(3):
+        got = generate(model, prefill_chunk_size=7, **settings, **compiled_steps())
+        assert torch.equal(got.sequences, want)
+    layer = got[CACHE_KEYWORD].layers[0]
+    tensors = [
+        value for value in vars(layer).values() if isinstance(value, torch.Tensor) and value.device == model.device
+    ]
+    assert len(tensors) >= 3 and all(
+        tensor._dynamo_static_input_type for tensor in tensors if tensor.ndim or device != "cpu"
+    )
+    assert not given or not given[0]["triton.cudagraphs"]
 
 
 def test_autocast_is_as_close_to_fp32_as_eagers():
