@@ -2,12 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+NEWEST := $(VENV)/newest-torch
 OLDEST := $(VENV)/oldest-transformers
 # Plugins are named, because the pinned huggingface_hub has one that the older release lacks.
-PYTEST := OMP_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/python -m pytest -q -p xdist.plugin \
+PYTEST = OMP_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/python -m pytest -q -p xdist.plugin \
 	-n logical --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-all test-oldest test-install lint
+.PHONY: demo test test-all test-oldest test-newest test-install lint
 
 demo: $(READY)
 	$(BIN)/latentc demo
@@ -22,6 +23,11 @@ test-all: $(OLDEST)/.ready
 # The model tests once more, with the oldest supported transformers laid over the pinned one.
 test-oldest: $(OLDEST)/.ready
 	PYTHONPATH=$(abspath $(OLDEST)) $(PYTEST) -m "models and not slow and not once"
+
+# A few tests in what a plain `pip install` brings today.
+test-newest: BIN := $(NEWEST)/bin
+test-newest: $(NEWEST)/.ready
+	$(PYTEST) -m smoke $(shell grep -rl --include '*.py' mark.smoke tests)
 
 test-install: $(READY)
 	tests/install.sh $(abspath $(BIN))/python
@@ -38,4 +44,9 @@ $(READY): pyproject.toml requirements-dev.txt
 
 $(OLDEST)/.ready: $(READY)
 	$(BIN)/pip install --quiet --upgrade --target $(OLDEST) transformers==5.17.0
+	touch $@
+
+$(NEWEST)/.ready: pyproject.toml requirements-newest.txt
+	$(PYTHON) -m venv $(NEWEST)
+	$(NEWEST)/bin/pip install --quiet --no-compile --upgrade -r requirements-newest.txt -e .
 	touch $@

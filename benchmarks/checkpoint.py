@@ -5,6 +5,8 @@ of disk and about 70 GiB of GPU memory. `benchmarks.vllm_step` times vLLM on the
 """
 
 import argparse
+import copy
+import gc
 import json
 import re
 import statistics
@@ -57,30 +59,35 @@ def quantise_(weight: Tensor) -> tuple[Tensor, Tensor]:
     return codes.view(-1, columns)[:rows], scales[:, 0, :, 0]
 
 
-def write(folder: Path) -> tuple[Any, set[int]]:
-    """Returns the dequantised model, and where its quantised weights lie."""
+def draw() -> Any:
+    """Every call gives the same weights."""
     torch.manual_seed(0)
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(CONFIG))
-    config = transformers.AutoConfig.from_pretrained(folder)
+    config = transformers.DeepseekV32Config(**copy.deepcopy(CONFIG))
     del config.quantization_config
     with torch.device("cuda"):
-        model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager").eval()
+        return transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager").eval()
+
+
+def is_quantised(name: str, tensor: Tensor) -> bool:
+    return tensor.ndim == 2 and not UNQUANTISED.search(name)
+
+
+def write(folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(CONFIG))
     shards: list[dict[str, Tensor]] = [{}]
-    quantised = set()
-    for name, tensor in published_tensors(model):
+    for name, tensor in published_tensors(draw()):
         if sum(stored.nbytes for stored in shards[-1].values()) > SHARD_BYTES:
             shards.append({})
-        if tensor.ndim == 2 and not UNQUANTISED.search(name):
-            quantised.add(tensor.untyped_storage().data_ptr())
-            tensor, shards[-1][f"{name}_scale_inv"] = quantise_(tensor)
-        shards[-1][name] = tensor
+        if is_quantised(name, tensor):
+            tensor, scales = quantise_(tensor)
+            shards[-1][f"{name}_scale_inv"] = scales.cpu()
+        shards[-1][name] = tensor.cpu()
     files = {}
     for number, shard in enumerate(shards, 1):
         files |= dict.fromkeys(shard, file := f"model-{number:05}-of-{len(shards):06}.safetensors")
         save_file({name: tensor.contiguous() for name, tensor in shard.items()}, folder / file, {"format": "pt"})
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
-    return model, quantised
 
 
 class Linears(torch.overrides.TorchFunctionMode):
@@ -115,7 +122,9 @@ def eager_logits(model: Any, ids: Tensor, dtype: torch.dtype, rounding: set[int]
 
 
 def run(folder: Path, options: argparse.Namespace) -> None:
-    plain, quantised = write(folder)
+    write(folder)
+    gc.collect()
+    torch.cuda.empty_cache()
     before, start = torch.cuda.memory_allocated(), time.perf_counter()
     model = latentc.from_pretrained(folder, device_map="cuda")
     held, stored = torch.cuda.memory_allocated() - before, sum(f.stat().st_size for f in folder.glob("*.safetensors"))
@@ -126,12 +135,11 @@ def run(folder: Path, options: argparse.Namespace) -> None:
 
     model.generation_config.eos_token_id = None
     ids = torch.randint(10000, (BATCH, PROMPT), device="cuda")
-    cache = transformers.StaticCache(config=model.config, max_cache_len=PROMPT + STEPS + 1)
-    settings = {"compile_config": transformers.CompileConfig(backend="latentc"), CACHE_KEYWORD: cache}
+    compiled = transformers.CompileConfig(backend="latentc")
+    settings = {"compile_config": compiled, "cache_implementation": "static", "max_cache_len": PROMPT + STEPS + 1}
 
     def generate(steps: int, watch: Watch) -> tuple[Tensor, float, float]:
         """The tokens, and the milliseconds until the first and of a step."""
-        cache.reset()
         start = time.perf_counter()
         tokens = model.generate(
             ids, attention_mask=torch.ones_like(ids), max_new_tokens=steps + 1, do_sample=False,
@@ -146,7 +154,7 @@ def run(folder: Path, options: argparse.Namespace) -> None:
         tokens, _, _ = generate(CHECKED_STEPS, checked := Watch(CHECKED_STEPS))
     if not reports or any(r.declined or r.ops["sparse_attention"] != CONFIG["num_hidden_layers"] for r in reports):
         sys.exit("FAILED: not all lowered\n" + "\n".join(map(str, reports)))
-    _, firsts, steps = zip(*(generate(STEPS, Watch()) for _ in range(5)), strict=True)
+    _, firsts, steps = zip(*(generate(STEPS, Watch()) for _ in range(7)), strict=True)
     print(f"first token {statistics.median(firsts):.0f} ms; step {statistics.median(steps):.3f} ms", end=" ")
     print(f"({min(steps):.3f} to {max(steps):.3f})", flush=True)
     if options.profile:
@@ -158,10 +166,19 @@ def run(folder: Path, options: argparse.Namespace) -> None:
             print(f"{title}: {totals.total():.0f} us in {len(launches)} launches")
             print(*(f"{us:10.1f} {counts[name]:4} {name}" for name, us in totals.most_common(60)), sep="\n", flush=True)
 
-    right = eager_logits(plain, tokens[0, :-1], torch.float32, set())
-    ours, reference = torch.stack(checked.logits[1:])[:, 0], eager_logits(plain, tokens[0, :-1], plain.dtype, quantised)
-    errors = [float((logits - right).norm() / right.norm()) for logits in (ours, reference)]
-    print("error to the dequantised model in fp32: {:.4f}; with 8-bit activations: {:.4f}".format(*errors))
+    check(tokens[0, :-1], torch.stack(checked.logits[1:])[:, 0])
+
+
+def check(ids: Tensor, ours: Tensor) -> None:
+    plain, quantised = draw(), set()
+    for name, tensor in published_tensors(plain):
+        if is_quantised(name, tensor):
+            quantise_(tensor)
+            quantised.add(tensor.untyped_storage().data_ptr())
+    right = eager_logits(plain, ids, torch.float32, set())
+    others = [eager_logits(plain, ids, plain.dtype, rounding) for rounding in (quantised, set())]
+    errors = [float((logits - right).norm() / right.norm()) for logits in (ours, *others)]
+    print("error to the dequantised model in fp32: {:.3f}; 8-bit activations {:.3f}; bf16 {:.3f}".format(*errors))
     if not errors[0] <= errors[1]:
         sys.exit("FAILED: wrong logits")
 

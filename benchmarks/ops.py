@@ -101,7 +101,8 @@ def describe(name: str, result: dict[str, Any]) -> str:
     line += f", batch-invariant {result['invariant_us']:.1f} us" if "invariant_us" in result else ""
     if "peer_us" in result:
         line += "".join(f"; {peer} {microseconds:.1f} us" for peer, microseconds in result["peers_us"].items())
-        line += f"; {result['peer_us'] / result['us']:.2f}x the fastest, whose error is {result['peer_error_to_float64']:.1e}"
+        line += f"; {result['peer_us'] / result['us']:.2f}x the fastest"
+        line += f", whose error is {result['peer_error_to_float64']:.1e}"
     return line + "".join(f"; no {peer}: {why}" for peer, why in result["absent_peers"].items())
 
 

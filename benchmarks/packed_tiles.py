@@ -144,10 +144,8 @@ def main() -> None:
                 tables[name].append((round(time, 1), str(tile).replace(" ", "")))
             for name, table in tables.items():
                 results = "; ".join(f"{tile} {time}" for time, tile in sorted(table))
-                print(
-                    f"{name} {trial.weight_format} {trial.tokens} tokens {trial.shape or ''} {trial.products}: {results}",
-                    flush=True,
-                )
+                case = f"{trial.weight_format} {trial.tokens} tokens {trial.shape or ''} {trial.products}"
+                print(f"{name} {case}: {results}", flush=True)
 
 
 if __name__ == "__main__":

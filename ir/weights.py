@@ -1,7 +1,7 @@
 """Weights as the ops take them: floats, or codes with scales and a format.
 
 A format is `code:ROWSxCOLUMNS`, where each block of that many rows and columns has one scale and `*` spans the whole
-matrix. The last block of either axis may be partial. A value is `code * scale`, times the matrix's factor if it has one.
+matrix. The last block of either axis may be partial. A value is `code * scale`, times the matrix's factor if any.
 
 e4m3   One code a byte.
 int4   Two a byte, the low four bits first. A code is its value plus 8.
@@ -158,7 +158,7 @@ class Weight:
         return torch.cat([source @ self.values(source.dtype, slab).T for slab in slabs], -1).to(rows.dtype)
 
     def project_heads(self, rows: Tensor, transposed: bool = False) -> Tensor:
-        """`rows @ matrix.T` or, `transposed`, `rows @ matrix`, for `rows` `[heads, tokens, width]` and a matrix a head."""
+        """`rows @ matrix.T` or, `transposed`, `rows @ matrix`, for `[heads, tokens, width]` and a matrix a head."""
 
         def product(source: Tensor, matrices: Tensor) -> Tensor:
             return torch.bmm(source, matrices if transposed else matrices.mT)

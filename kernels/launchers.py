@@ -1,5 +1,7 @@
 """Ways to run a generated kernel: on a card, in Triton's interpreter, or only as far as its source or binary."""
 
+import dataclasses
+import functools
 import warnings
 from typing import Any, NamedTuple
 
@@ -46,11 +48,18 @@ class Launcher:
     target: Target
 
     def launch(self, spec: Spec, grid: Grid, arguments: Arguments) -> None:
+        if self.target.overlaps_launches and not spec.gluon:
+            spec = _overlapping(spec)
         if all(grid):
             self._run(generate(spec, tuple(arguments)), grid, arguments)
 
     def _run(self, kernel: Kernel, grid: Grid, arguments: Arguments) -> None:
         raise NotImplementedError
+
+
+@functools.cache
+def _overlapping(spec: Spec) -> Spec:
+    return dataclasses.replace(spec, overlaps_launch=True)
 
 
 class CardLauncher(Launcher):

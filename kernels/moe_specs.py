@@ -1,6 +1,7 @@
 """Specs of the expert kernels. A pair is one token together with one of its `top_k` experts."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from .specs import ComputeSpec, Spec
 
@@ -20,7 +21,9 @@ class ExpertSpec(ComputeSpec):
     """One projection of every expert. `schedule.keys` is a tile's number of output columns."""
 
     skeleton = "expert_projection"
-    vectorised = ("source", "weight", "up", "out", "shared_source", "shared_weight", "shared_up", "shared_out")
+    vectorised: ClassVar[tuple[str, ...]] = (
+        "source", "weight", "up", "out", "shared_source", "shared_weight", "shared_up", "shared_out",
+    )  # fmt: skip
 
     activation: str | None  # given for the gate and up projections, and None for the down projection
     limit: float | None

@@ -110,7 +110,7 @@ def needs_gradients(module: fx.GraphModule) -> bool:
 def retrace(module: fx.GraphModule) -> fx.GraphModule:
     inputs = [None if internals.is_distributed(value) else value for value in example_inputs(module)]
     tensors: list[Any] = [value for value in inputs if isinstance(value, torch.Tensor)]
-    fake_mode = internals.maybe_get_fake_mode(tensors[0])
+    fake_mode: Any = internals.maybe_get_fake_mode(tensors[0])
     with internals.outside_dynamo_tracing(), fake_mode, preserve_node_meta(), torch.no_grad():
         traced = make_fx(lambda *args: _AroundWrappedTensors(module).run(*args), pre_dispatch=True)(*inputs)
     _tidy(traced, module.graph.find_nodes(op="placeholder"))

@@ -112,7 +112,6 @@ def _merge(launcher: Launcher, attention: AttentionSpec, plan: plans.Plan, argum
         spec = MergeSpec(
             schedule=schedules.MERGE,
             wide=attention.wide,
-            overlaps_launch=attention.overlaps_merge,
             width=arguments["out"].shape[-1],
             sinks=attention.sinks,
             narrow=attention.dtype != "float32",

@@ -95,13 +95,14 @@ def select_topk(launcher: Launcher, op: IndexerTopk, scores: Tensor, best_scores
             "out_stride_r": kept[0].stride(0),
             "k": op.k,
         }
+        programs = operands.block_count(op, 1, 1), chunks
         spec = TopkSpec(
-            schedule=schedules.TOPK,
+            schedule=schedules.TOPK_DECODE if op.q.shape[1] == 1 else schedules.TOPK,
             wide=needs_wide_offsets(arguments),
             first_round=sources is None,
             visibility=operands.visibility_of(op),
         )
-        launcher.launch(spec, (operands.block_count(op, 1, 1), chunks), arguments)
+        launcher.launch(spec, programs, arguments)
         if chunks == 1:
             return
         (scores, sources), width = kept, chunks * op.k

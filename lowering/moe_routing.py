@@ -17,7 +17,7 @@ def shared_width_of(op: Moe) -> int:
 
 
 def route(op: Moe, scanned: int, launcher: Launcher) -> Arguments:
-    """The arguments by which a kernel finds its expert's rows: the ids if it scans them, and otherwise a sorted list."""
+    """The arguments by which a kernel finds its expert's rows: the ids if it scans them, or else a sorted list."""
     ids, (tokens, top_k), experts = strided("ids", op.expert_ids, "tk"), op.expert_ids.shape, len(op.gate_weight)
     if scanned:
         return ids | {"tokens": tokens}

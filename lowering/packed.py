@@ -17,7 +17,7 @@ from . import operands
 from .packed_schedules import Tile
 from .schedules import ceil_div
 
-OpT = TypeVar("OpT", Moe, Project)
+OpT = TypeVar("OpT", bound=Moe | Project)
 # A block of this size spans any matrix.
 _WHOLE = 1 << 30
 # With fewer rows to a weight, reading the weights takes longer than the products even in 16 bits.

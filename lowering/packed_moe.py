@@ -29,7 +29,9 @@ def plan_for(op: Moe) -> PackedPlan:
     rows = _INVARIANT_ROWS if op.batch_invariant else min(len(op.hidden), 2 * pairs // experts)
     code = packed.packing_of(op.routed[0]).code
     tile = packed_schedules.tile_for(rows, code, op.hidden.itemsize, op.products == "fp8")
-    return PackedPlan(0 if op.batch_invariant else moe_schedules.plan_for(pairs, experts).scanned, tile, tile)
+    alone = len(op.hidden) == 1 and tile == packed_schedules.FOUR_BIT[8]
+    tiles = packed_schedules.FOUR_BIT_ONE_TOKEN if alone else (tile, tile)
+    return PackedPlan(0 if op.batch_invariant else moe_schedules.plan_for(pairs, experts).scanned, *tiles)
 
 
 def run_plan(op: Moe, plan: PackedPlan, out: Tensor, launcher: Launcher) -> None:

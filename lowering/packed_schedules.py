@@ -20,7 +20,7 @@ class Tile(NamedTuple):
         return Schedule(rows=self.rows, keys=self.channels // matrices, warps=self.warps, stages=self.stages)
 
 
-# For Hopper, in bf16 at DeepSeek-V3's sizes, by the most rows that they suit. `benchmarks/packed_tiles.py` times others.
+# For Hopper, in bf16 at DeepSeek-V3's sizes, by the most rows that they suit. `benchmarks.packed_tiles` times others.
 EIGHT_BIT = {
     8: Tile(8, 32, 128, 4, 4, 4),
     16: Tile(16, 32, 128, 4, 4, 3),
@@ -36,6 +36,8 @@ FOUR_BIT = {
     128: Tile(128, 64, 64, 1, 4, 4),
     256: Tile(256, 128, 64, 1, 8, 4),
 }
+# One token's experts make too few programs to fill the card with two warps each. For gate and up, then for down.
+FOUR_BIT_ONE_TOKEN = Tile(8, 32, 256, 4, 4, 3), Tile(8, 16, 256, 2, 2, 3)
 FP8_PRODUCTS = Tile(128, 128, ROW_GROUP, 1, 8, 4)
 # fp32 products are unrolled into scalar instructions, and large tiles take minutes to compile.
 FLOAT32 = Tile(16, 32, 32, 1, 4, 2)

@@ -36,6 +36,8 @@ SLOTS = Schedule(rows=256, keys=1, warps=4)
 RESOLVE = Schedule(rows=1, keys=2048, warps=8)
 # `keys` is the chunk held in registers, and `rows` the tile in which the winners are written.
 TOPK = Schedule(rows=2048, keys=32768, warps=16)
+# A decode step has few rows, so it waits for one program, whose code is half as long with twice the threads.
+TOPK_DECODE = dataclasses.replace(TOPK, warps=32)
 
 # An accumulator larger than this, in values a thread, leaves too few registers for the rest.
 _ACCUMULATOR_LIMIT = 128

@@ -76,7 +76,7 @@ def _into_heads(node: fx.Node, writes: Writes) -> None:
     (subscripts, output), operands = parse_equation(given["equation"]), given["tensors"]
     if [len(set(letters)) for letters in subscripts] != [4, 3] or not (view := packed_view(operands[1], node, writes)):
         return
-    (*leading, head, summed), matrix = subscripts[0], subscripts[1]
+    (*leading, head, summed), matrix = list(subscripts[0]), subscripts[1]
     kept = output[-1:]
     if (
         output == "".join([*leading, head, kept])

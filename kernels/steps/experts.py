@@ -39,7 +39,7 @@ def nth_pairs(seen: tl.tensor, numbers: tl.tensor) -> tl.tensor:
 def sorted_block(
     starts: tl.tensor, block: tl.tensor, ROWS: tl.constexpr, EXPERTS: tl.constexpr, PADDED: tl.constexpr
 ) -> tuple:
-    """The expert of `block`, which is `EXPERTS` or more for a spare block, and its first and last place in the order."""
+    """The expert of `block`, or `EXPERTS` or more for a spare block, and its first and last place in the order."""
     every = tl.arange(0, PADDED)
     low = tl.load(starts + every, mask=every < EXPERTS, other=0)
     high = tl.load(starts + every + 1, mask=every < EXPERTS, other=0)

@@ -1,5 +1,6 @@
 """Reads a model's config, without running any code that came with it."""
 
+import contextlib
 import json
 import tempfile
 from pathlib import Path
@@ -77,8 +78,9 @@ def _model_optimizers_config(model: str, config_path: Path, fetching: dict[str, 
     """NVIDIA's Model Optimizer may describe its work in a file of its own."""
     path = config_path.with_name("hf_quant_config.json")
     if not Path(model).expanduser().exists():
-        optional = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
-        path = Path(transformers.utils.cached_file(model, path.name, **fetching, **optional) or path)
+        # Few models have one. If it is needed and cannot be fetched, the load fails on the scales that it finds.
+        with contextlib.suppress(OSError, LookupError):
+            path = Path(transformers.utils.cached_file(model, path.name, **fetching))
     return {"quant_method": "modelopt"} | _read(path) if path.exists() else None
 
 

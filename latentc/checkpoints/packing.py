@@ -25,7 +25,7 @@ def install(model: Any, packings: dict[str, Packing]) -> dict[str, Packing]:
     for name, packing in packings.items():
         path, _, leaf = name.rpartition(".")
         by_module[path][leaf] = packing
-    left = {}
+    left: dict[str, Packing] = {}
     for path, own in by_module.items():
         if (packed := _stand_in(model, path, own)) is not None:
             model.set_submodule(path, packed)
@@ -59,7 +59,7 @@ def _is_needed_as_floats(model: Any, path: str, leaf: str) -> bool:
     return (
         name in (*tied, *tied.values())
         or any(re.search(pattern.replace("*", ".*"), name) for pattern in in_fp32)
-        or f"self.{child}.{leaf}" in _source_of(type(model.get_submodule(parent)))
+        or f"self.{child}.{leaf}" in _source_of(model.get_submodule(parent).__class__)
     )
 
 

@@ -47,10 +47,10 @@ class PackedQuantizer(HfQuantizer):
         recipes = recipes_of(self.quantization_config.published, model.config.name_or_path)
         conversions = get_model_conversion_mapping(model, self.quantization_config.key_mapping)
         self._routes = Routes(model, Checkpoint(checkpoint_files, recipes), conversions)
-        self._unpacked = {}
+        self._unpacked: dict[str, tuple[Packing, torch.dtype]] = {}
         in_fp32 = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(model.config.dtype)]
         for name, packing in install(model, self._routes.packings).items():
-            path, _, leaf = name.rpartition(".")
+            path, leaf = name.rsplit(".", 1)
             kept = any(re.search(pattern, name) for pattern in in_fp32)
             self._unpacked[name] = packing, torch.float32 if kept else model.get_parameter(name).dtype
             packing.allocate(model.get_submodule(path), leaf)

@@ -23,7 +23,8 @@ def cut_scales(module: nn.Module, path: str, name: str, packing: Packing) -> Pac
         return packing
     (axis, dim), *others = cuts
     rank, ranks, parts = codes.device_mesh.get_local_rank(axis), codes.device_mesh.size(axis), 1
-    size, block = codes.shape[dim], 1
+    size = codes.shape[dim]
+    block: int | None = 1
     if dim == codes.ndim - 1:
         size, block = size * packing.format.columns_in(codes.dtype), packing.format.block_columns
     elif dim == codes.ndim - 2:
@@ -40,7 +41,7 @@ def cut_scales(module: nn.Module, path: str, name: str, packing: Packing) -> Pac
             continue
         # The factor, like a scale for all rows or columns, belongs to every share.
         if dim < codes.ndim - 2 or (block and level == LEVELS[0]):
-            own = torch.arange(rank * size // ranks, (rank + 1) * size // ranks, step) // block
+            own = torch.arange(rank * size // ranks, (rank + 1) * size // ranks, step) // (block or 1)
             scales = _picked(scales, dim, torch.cat([part * scales.shape[dim] // parts + own for part in range(parts)]))
         if cuts_block and level == LEVELS[0]:
             scales = _refined(scales, codes, codes.ndim * 2 - 3 - dim, packing, share)

@@ -89,7 +89,7 @@ class CapturedStep:
         host_work: list[Work] = []
         collecting = _deferred.set(host_work)
         try:
-            graph, results = record(lambda: self._run(inputs, buffers), self._step.device, pool)
+            graph, results = record(lambda: self._run(inputs, buffers), self._step.device, pool, pool is not None)
         finally:
             _deferred.reset(collecting)
         held = [inputs[place] for place in self._step.on_host]
@@ -97,16 +97,22 @@ class CapturedStep:
         return self._graphs[0]
 
 
-def record(call: Callable[[], T], device: torch.device, pool: Any) -> tuple[torch.cuda.CUDAGraph, T]:
+def record(
+    call: Callable[[], T], device: torch.device, pool: Any, reuses_pool: bool = False
+) -> tuple[torch.cuda.CUDAGraph, T]:
     """Captures `call` without running its kernels. Each replay fills the results that it returned."""
     graph = torch.cuda.CUDAGraph()
-    with (
-        _CAPTURING,
-        torch.cuda.device(device),
-        internals.own_blas_workspace(),
-        torch.cuda.graph(graph, pool, _capture_stream(device), "thread_local"),
-    ):
-        return graph, call()
+    with _CAPTURING, torch.cuda.device(device), internals.own_blas_workspace():
+        if not reuses_pool:
+            # No memory can be freed during a capture. Freeing it each time would move the next cache to new addresses.
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()
+        with torch.cuda.stream(_capture_stream(device)):
+            graph.capture_begin(pool, "thread_local")
+            try:
+                return graph, call()
+            finally:
+                graph.capture_end()
 
 
 @functools.cache

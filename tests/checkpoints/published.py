@@ -68,7 +68,8 @@ def compressed(preset, layout, which=ROUTED, **changes):
 
     config = dict(
         quant_method="compressed-tensors", format=layout, quantization_status="compressed",
-        config_groups={"group_0": scheme.model_dump(mode="json")}, ignore=NOT_ROUTED if which == ROUTED else ["lm_head"],
+        config_groups={"group_0": scheme.model_dump(mode="json")},
+        ignore=NOT_ROUTED if which == ROUTED else ["lm_head"],
     )  # fmt: skip
     return Scheme(config, which, pack)
 

@@ -23,7 +23,8 @@ FAULTS = {
     "no scales": ("block FP8", without(f"{UP}_scale_inv"), f"{UP} in model-.* has no scales"),
     "an expert without scales": ("INT4", without(f"{EXPERT}_scale"), f"{EXPERT}_packed in .* has no scales"),
     "transposed scales": (
-        "block FP8", changed(f"{UP}_scale_inv", torch.t), rf"{UP}_scale_inv in .* has shape \[1, 4\]; expected \[4, 1\]",
+        "block FP8", changed(f"{UP}_scale_inv", torch.t),
+        rf"{UP}_scale_inv in .* has shape \[1, 4\]; expected \[4, 1\]",
     ),
     "an expert with too few scales": ("MXFP4", changed(f"{EXPERT}_scale", lambda s: s[:, :4]), f"{EXPERT}_scale in"),
     "integer scales": ("block FP8", changed(f"{UP}_scale_inv", torch.Tensor.int), "holds I32 values, which are no"),

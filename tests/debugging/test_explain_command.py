@@ -6,11 +6,11 @@ import re
 import pytest
 import torch
 import transformers
-import triton
 
 import latentc
 from latentc import Declined
 from latentc.__main__ import main
+from latentc.kernels import triton_internals
 from latentc.options import Options
 from latentc.testing import Rewritten
 from latentc.weightless import load_config
@@ -61,11 +61,12 @@ def test_layers_that_are_alike_are_printed_once(explain):
 
 
 @pytest.mark.parametrize(
-    ("card", "release", "note"),
-    [("H200", "3.7.1", None), ("a100", "3.7.1", "this card is sm_80"), ("h100", "9.9.0", "Gluon.*this is 9.9")],
+    ("card", "lacks", "note"),
+    [("H200", {}, None), ("a100", {}, "this card is sm_80"), ("h100", {"mbarrier": None}, "Gluon.*has no mbarrier")],
 )
-def test_the_hopper_schedules_give_way_and_the_report_says_so(card, release, note, explain, monkeypatch):
-    monkeypatch.setattr(triton, "__version__", release)
+def test_the_hopper_schedules_give_way_and_the_report_says_so(card, lacks, note, explain, monkeypatch):
+    spellings = triton_internals._gluon_spellings() | lacks
+    monkeypatch.setattr(triton_internals, "_gluon_spellings", lambda: spellings)
     found = explain(V3, "--json", "--card", card)
     assert ("hopper" in kernels(found["layers"][0], "mla_attention")) == (note is None)
     assert [bool(re.search(f"portable schedules.*{note}", text)) for text in found["notes"]] == [True] * bool(note)
@@ -118,14 +119,14 @@ FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "we
 
 
 @pytest.mark.models
-@pytest.mark.parametrize("scheme", ["block FP8", "INT4"])
+@pytest.mark.parametrize("scheme", ["block FP8", "MXFP4"])
 def test_a_quantised_config_is_explained_as_it_loads(scheme, tmp_path, capsys):
     publish(tmp_path, scheme)
     main(["explain", str(tmp_path), "--json", "--context", "16"])
     found, model = json.loads(capsys.readouterr().out), latentc.from_pretrained(tmp_path)
     compiled = Rewritten(model)
     step_logits(model, compiled)
-    assert found["ops"] == compiled.ops and found["weight_formats"] == ["int4" if scheme == "INT4" else "fp8_block"]
+    assert found["ops"] == compiled.ops and found["weight_formats"] == ["mxfp4" if scheme == "MXFP4" else "fp8_block"]
     assert found["weight_bytes"] == pytest.approx(tensor_bytes(model.state_dict().values()), rel=0.01)
     assert "packed_experts" in kernels(found["layers"][1], "moe") and "from_pretrained" in found["notes"][0]
 

@@ -95,6 +95,7 @@ def test_cutting_work_to_the_scratch_budget_changes_nothing(runner, case, monkey
     assert_attention(runner(op), want, op.q.dtype)
 
 
+@pytest.mark.smoke
 def test_distinct_indices_into_one_sequence_need_no_resolving(runner):
     op, _ = attention_case(lengths=(150,), queries=3, selected=40, page_size=None)
     indices = torch.stack([torch.randperm(150)[:40] for _ in range(3)])[None].int()
@@ -104,6 +105,7 @@ def test_distinct_indices_into_one_sequence_need_no_resolving(runner):
     assert_attention(runner(dataclasses.replace(op, distinct=True)), want, torch.float32)
 
 
+@pytest.mark.smoke
 def test_a_transposed_cache(runner):
     op, want = attention_case(page_size=None)
     op = dataclasses.replace(op, latent_cache=op.latent_cache.mT.contiguous().mT)

@@ -52,8 +52,8 @@ CASES = {
     "sparse by masking": PREFILL | dict(selected=100),
 }
 BUILT_WITHOUT_A_CARD = [
-    "decode", "ragged, holes", "pages of 16", "sparse, 8-bit", "prefill", "sparse by masking",
-    "few rows, drafts, left padding", "few rows, sparse",
+    *(pytest.param(name, marks=pytest.mark.smoke) for name in ("decode", "prefill", "few rows, sparse")),
+    "ragged, holes", "pages of 16", "sparse, 8-bit", "sparse by masking", "few rows, drafts, left padding",
 ]  # fmt: skip
 
 
@@ -77,6 +77,15 @@ def test_matches_the_oracle(case):
     assert_attention(first, want, op.q.dtype)
     # A missing barrier would show as a result that varies.
     assert all(torch.equal(Runner("triton")(op)[0], first[0]) for _ in range(5))
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:latentc uses its slower")
+@pytest.mark.parametrize("name", [name for name in CASES if not name.startswith("few rows,")])
+def test_the_portable_kernels_match_the_oracle_too(name, monkeypatch):
+    monkeypatch.setattr(hopper, "obstacle", lambda target: "it is a test")
+    op, want = attention_case(**V3 | CASES[name])
+    assert_attention(Runner("triton")(op), want, op.q.dtype)
 
 
 @pytest.mark.gpu
@@ -135,6 +144,17 @@ def test_builds_within_shared_memory(name):
     assert is_special(launch.kernel.spec.name for launch in compiler.launches)
 
 
+@pytest.mark.filterwarnings("ignore:latentc uses its slower")
+@pytest.mark.parametrize("name", [pytest.param("prefill", marks=pytest.mark.smoke), "sparse by masking"])
+def test_the_portable_prefill_copies_whole_tiles_on_sm_90(name, monkeypatch):
+    monkeypatch.setattr(hopper, "obstacle", lambda target: "it is a test")
+    compiler = CrossCompiler(TARGETS[90])
+    run_with(attention_case(**V3 | CASES[name], oracle=False)[0], compiler)
+    assert [
+        "cp.async.bulk" in binary.asm["ptx"] for binary in compiler.binaries if binary.name == "causal_prefill"
+    ] == [True]
+
+
 def test_interpreting_first_leaves_gluon_usable():
     script = (
         "import torch, latentc; "
@@ -186,6 +206,7 @@ def test_a_gluon_kernel_that_fails_to_build_gives_way_with_one_warning(monkeypat
     assert len(warned) == 1 and launched.count("split_decode") == 2
 
 
+@pytest.mark.smoke
 def test_the_64_row_schedule_gets_the_assembler_of_older_cards(tmp_path):
     compiler, tools = CrossCompiler(TARGETS[90]), triton.knobs.nvidia
     run_with(attention_case(**V3, oracle=False)[0], compiler)

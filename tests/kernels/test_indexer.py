@@ -110,6 +110,7 @@ def test_a_sequence_shorter_than_its_drafts(runner):
     assert (runner(op)[1] >= 0).sum(-1).tolist() == [[0, 0, 0, 0], [0, 0, 1, 2]]
 
 
+@pytest.mark.smoke
 def test_future_keys_are_never_picked(runner):
     rising = torch.arange(12.0).repeat(12, 1)
     causal = dict(key_end=torch.arange(1, 13)[None])

@@ -103,6 +103,7 @@ def test_moe(runner, kind, shared_kind, settings):
     assert_rows_near(runner(op), moe_oracle(plain), op.hidden.dtype)
 
 
+@pytest.mark.smoke
 def test_moe_with_fp8_products(runner):
     op, plain = moe_cases(BLOCK, BLOCK, tokens=140, experts=3, products="fp8")
     out, want = runner(op).cpu().double(), moe_oracle(plain)

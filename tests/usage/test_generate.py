@@ -86,6 +86,7 @@ def test_compile_config_with_chunked_prefill_under_inference_mode(inductor_setti
     assert set(attentions(reports)) == {1}
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_cache_that_a_compiled_chunk_makes_outlives_it_and_is_static(device, request):
     given = request.getfixturevalue("inductor_settings") if device == "cpu" else []
