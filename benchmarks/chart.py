@@ -11,9 +11,9 @@ AHEAD, BEHIND = "#2a6fb0", "#c8762b"
 MODELS = {
     "E1": "V2-Lite decode, 32 x 4K",
     "E2": "V2-Lite decode, 1 x 32K",
-    "E3": "V3 decode, 8 x 8K",
-    "E4": "V3.2 decode, 4 x 16K",
-    "E5": "V3.2 prefill, 8K (against eager)",
+    "E3": "V3 dense decode, 8 x 8K",
+    "E4": "V3.2 dense decode, 4 x 16K",
+    "E5": "V3.2 dense prefill, 8K (against eager)",
 }
 KERNELS = {
     "D1": "decode, 16 heads",
@@ -25,9 +25,11 @@ KERNELS = {
     "S1": "sparse 8-bit decode",
     "S2": "sparse 8-bit decode, 8 queries",
     "S3": "sparse prefill",
-    "I1": "indexer decode (DeepGEMM)",
-    "I2": "indexer prefill (DeepGEMM)",
-    "P1": "causal prefill (cuDNN)",
+    "I1": "indexer decode",
+    "I2": "indexer prefill",
+    "I3": "indexer decode, 4 sequences",
+    "P1": "causal prefill",
+    "P2": "short causal prefill",
 }
 
 
@@ -59,8 +61,8 @@ def main() -> None:
     }
     figure = Figure(figsize=(11, 4), layout="constrained")
     left, right = figure.subplots(1, 2)
-    draw(left, "Whole models, against Inductor", steps)
-    draw(right, "Kernels, against FlashMLA", kernels)
+    draw(left, "Models of 2 to 4 layers, against Inductor", steps)
+    draw(right, "Kernels, against the fastest peer", kernels)
     figure.suptitle(models["machine"], fontsize=9)
     figure.savefig(paths.chart, metadata={"Date": None} if paths.chart.suffix == ".svg" else None)
 

@@ -21,7 +21,7 @@ TILE = 64
 LATENT = Schedule(rows=TILE, keys=TILE, stages=3)
 FEW_ROWS = {rows: Schedule(rows=rows, keys=TILE, stages=2) for rows in (16, 32)}
 PREFILL = Schedule(rows=128, keys=EXPANDED_TILE, stages=2)
-PORTABLE_PREFILL = Schedule(rows=128, keys=TILE, warps=8, stages=4, interior_loop=True)
+PORTABLE_PREFILL = Schedule(rows=128, keys=EXPANDED_TILE, warps=8, stages=2, interior_loop=True)
 
 
 class Variant(NamedTuple):
