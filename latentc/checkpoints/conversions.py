@@ -14,6 +14,8 @@ from .modules import LEVELS, Packing
 
 # Scales are given these names on their way in, which none of the model's own patterns match.
 _RAW = tuple(f"raw{level}" for level in LEVELS)
+# And tensors that nothing needs are given this one.
+SPARE = "latentc_spare"
 _STACKS = [loading.MergeModulelist], [loading.MergeModulelist, loading.Concatenate]
 
 
@@ -22,7 +24,6 @@ class Routes:
 
     def __init__(self, model: Any, checkpoint: Checkpoint, conversions: list[Any]) -> None:
         self.packings: dict[str, Packing] = {}
-        self.spare: set[str] = set()
         self._names: dict[str, str] = {}
         self._divides = False
         self._renamings = [each for each in conversions if isinstance(each, loading.WeightRenaming)]
@@ -70,7 +71,7 @@ class Routes:
             self.packings[target] = packings[0]
         for weight in filter(None, weights):
             self._divides |= weight.divides
-            self.spare |= set(map(self._renamed, weight.spare))
+            self._names |= dict.fromkeys(map(self._renamed, weight.spare), SPARE)
             name = self._renamed(weight_name(weight.codes.name))
             self._names[self._renamed(weight.codes.name)] = name
             for level, raw in zip((weight.scales, weight.factor), _RAW, strict=True):

@@ -11,7 +11,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from .conversions import Routes
+from .conversions import SPARE, Routes
 from .errors import ModelError
 from .files import Checkpoint
 from .modules import LEVELS, PackedModule, Packing
@@ -55,8 +55,7 @@ class PackedQuantizer(HfQuantizer):
             self._unpacked[name] = packing, torch.float32 if kept else model.get_parameter(name).dtype
             packing.allocate(model.get_submodule(path), leaf)
         _extend_plans(model)
-        spare = {re.escape("." + name.rpartition(".")[2]) + "$" for name in self._routes.spare}
-        model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *spare}
+        model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), SPARE}
 
     def update_weight_conversions(self, weight_conversions: list[Any], *_: Any) -> list[Any]:
         return self._routes.added_to(weight_conversions)

@@ -105,6 +105,8 @@ def _as_published(state, family):
     names = ("w1", "w3", "w2") if family == "kimi_linear" else ("gate_proj", "up_proj", "down_proj")
     for name in [name for name in state if name.endswith("experts.gate_up_proj") and family != "mistral4"]:
         prefix = name.removesuffix("gate_up_proj")
+        if len(state[name]) != len(state[f"{prefix}down_proj"]):
+            pytest.skip("this transformers gives weights to experts that no checkpoint has")
         for number, (gate_up, down) in enumerate(zip(state.pop(name), state.pop(f"{prefix}down_proj"), strict=True)):
             matrices = zip(names, (*gate_up.chunk(2), down), strict=True)
             state |= {f"{prefix}{number}.{part}.weight": matrix.clone() for part, matrix in matrices}

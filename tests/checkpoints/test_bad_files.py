@@ -38,6 +38,7 @@ FAULTS = {
 }  # fmt: skip
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_bad_tensor_is_named(tmp_path, fault):
     scheme, edit, message = FAULTS[fault]

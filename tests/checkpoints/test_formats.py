@@ -49,6 +49,7 @@ def test_a_decode_step_never_unpacks_a_weight(tmp_path, how):
 
 
 @pytest.mark.smoke
+@pytest.mark.slow
 def test_generate_with_inductor_and_dynamic_sizes(tmp_path):
     plain = publish(tmp_path, num_hidden_layers=1, first_k_dense_replace=0)
     model, (ids, _) = latentc.from_pretrained(tmp_path, dtype=torch.float32), families.prompt()

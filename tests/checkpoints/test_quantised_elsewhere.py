@@ -11,7 +11,7 @@ from latentc.testing import Rewritten
 from tests import families
 from tests.checkpoints.published import SIZES, publish, relative_error, step_logits
 
-pytestmark = pytest.mark.models
+pytestmark = [pytest.mark.models, pytest.mark.once]
 ONE_LAYER = SIZES | dict(num_hidden_layers=1, first_k_dense_replace=1, index_head_dim=128)
 
 
@@ -43,9 +43,11 @@ def assert_lowered(model):
     return compiled
 
 
-@pytest.mark.once
 @pytest.mark.parametrize("library", ["bitsandbytes", "torchao"])
-def test_generate_through_inductor(tmp_path, library):
+@pytest.mark.parametrize("inductor", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_generate_with_dynamic_sizes(tmp_path, request, library, inductor):
+    if not inductor:
+        request.getfixturevalue("inductor_settings")
     if library == "torchao":
         model = with_torchao(lambda q: q.Int8WeightOnlyConfig())
     else:
@@ -93,10 +95,11 @@ def test_strict_raises_while_a_cache_is_expanded(family):
         step_logits(model, torch.compile(model, backend="latentc", options={"strict": True}))
 
 
+@pytest.mark.filterwarnings("error::latentc.DeclinedWarning")
 def test_compressed_tensors_modules_get_a_warning(tmp_path, inductor_settings):
     publish(tmp_path, "INT4", num_hidden_layers=1, first_k_dense_replace=0)
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
-    with pytest.warns(latentc.DeclinedWarning, match="compressed-tensors.*latentc.from_pretrained"):
+    with pytest.raises(Exception, match=r"DeclinedWarning.*compressed-tensors.*latentc.from_pretrained"):
         step_logits(model, torch.compile(model, backend="latentc"))
     assert_lowered(latentc.from_pretrained(tmp_path, dtype=torch.float32))
 

@@ -15,7 +15,7 @@ from tests.checkpoints.published import publish, relative_error, tensor_bytes
 from tests.parallel.models import ONE_ROUTED_LAYER, plan_arguments
 from tests.parallel.world import on_ranks
 
-pytestmark = pytest.mark.models
+pytestmark = [pytest.mark.models, pytest.mark.once]
 
 
 def local_bytes(model, plan):
@@ -25,7 +25,10 @@ def local_bytes(model, plan):
 
 
 # An expert is 128 wide, so the tensor plan cuts FP8's blocks in two.
-@pytest.mark.parametrize(("plan", "scheme"), [("tensor", "block FP8"), ("expert", "block FP8"), ("tensor", "NVFP4")])
+@pytest.mark.parametrize(
+    ("plan", "scheme"),
+    [("tensor", "block FP8"), ("expert", "block FP8"), pytest.param("tensor", "NVFP4", marks=pytest.mark.slow)],
+)
 @on_ranks(2)
 def test_a_rank_loads_its_share(mesh, plan, scheme):
     with tempfile.TemporaryDirectory() as folder:

@@ -153,7 +153,7 @@ def builds(name, arch):
 @pytest.mark.parametrize(
     ("name", "arch"),
     [
-        pytest.param(name, arch, marks=() if arch == 80 or (name, arch) == ("fp8_block", 120) else pytest.mark.slow)
+        pytest.param(name, arch, marks=() if arch == 80 else pytest.mark.slow)
         for name in ("fp8_block", "fp8_channel", "int4", "mxfp4", "nvfp4")
         for arch in TARGETS
     ],
