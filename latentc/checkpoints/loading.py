@@ -1,5 +1,6 @@
 """`latentc.from_pretrained`."""
 
+import json
 import os
 from pathlib import Path
 from typing import Any
@@ -48,6 +49,8 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], **kwargs: Any) -> An
         model, info = model_class(config).from_pretrained(
             source, config=config, trust_remote_code=False, output_loading_info=True, **arguments
         )
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
+        raise ModelError(f"the model.safetensors.index.json of {name} is not JSON in UTF-8: {error}") from None
     except (safetensors.SafetensorError, RuntimeError):
         # transformers does not say which file is damaged.
         read_headers(sorted(path.parent.glob("*.safetensors")))

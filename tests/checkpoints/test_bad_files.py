@@ -65,6 +65,15 @@ def test_a_missing_shard_is_named(tmp_path):
         latentc.from_pretrained(tmp_path)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_an_index_that_an_editor_saved_is_named(tmp_path, encoding):
+    publish(tmp_path)
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text(index.read_text(), encoding)
+    with pytest.raises(latentc.ModelError, match=r"index\.json of .* is not JSON in UTF-8"):
+        latentc.from_pretrained(tmp_path)
+
+
 def int4_with(**changes):
     config = SCHEMES["INT4"]().config
     config["config_groups"]["group_0"]["weights"] |= changes

@@ -78,6 +78,17 @@ def test_a_kimi_k2_config_gets_the_native_class_and_its_code_does_not_run(tmp_pa
     assert relative_error(step_logits(model), step_logits(plain)) < 1e-4
 
 
+def test_a_layer_for_drafting_that_the_model_lacks_is_left_out(tmp_path):
+    def add_layer(stored):
+        stored |= {
+            name.replace("layers.1.", "layers.2."): stored[name].clone() for name in stored if "layers.1." in name
+        }
+
+    plain = publish(tmp_path, edit=add_layer)
+    model = latentc.from_pretrained(tmp_path, dtype=torch.float32, device_map="auto")
+    assert relative_error(step_logits(model), step_logits(plain)) < 1e-4
+
+
 def test_an_unquantised_checkpoint_passes_through(tmp_path):
     plain = families.build("deepseek_v3")
     plain.save_pretrained(tmp_path)

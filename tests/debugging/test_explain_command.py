@@ -118,7 +118,6 @@ def test_a_checkpoint_with_its_own_type_code_and_quantisation(tmp_path):
 FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 
 
-@pytest.mark.models
 @pytest.mark.parametrize("scheme", ["block FP8", "MXFP4"])
 def test_a_quantised_config_is_explained_as_it_loads(scheme, tmp_path, capsys):
     publish(tmp_path, scheme)

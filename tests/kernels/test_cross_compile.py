@@ -67,7 +67,7 @@ SMALLEST_ARCH = {
     "indexer, fp32, ragged": indexer(dtype=torch.float32, queries=[1, 2, 3], mask="additive"),
 }
 # CI builds these for sm_80, which has no 8-bit floats, and for sm_120, which has the least shared memory.
-LONGEST = ("decode, 128 heads", "decode, 8-bit", "prefill", "sparse, 8-bit")
+LONGEST = ("decode, 128 heads", "decode, 8-bit", "prefill", "sparse, 8-bit", "indexer, bf16", "indexer, 8-bit")
 SLOW = {(name, arch) for name in LONGEST for arch in (90, 100)}
 BUILDS = [
     pytest.param(case, arch, id=f"{name}, sm_{arch}", marks=pytest.mark.slow if (name, arch) in SLOW else ())
@@ -87,6 +87,7 @@ def test_builds_within_shared_memory(case, arch):
         assert binary.metadata.shared <= TARGETS[arch].shared_bytes
 
 
+@pytest.mark.slow
 def test_tiles_shrink_when_the_estimate_is_too_hopeful():
     # The estimate counts the query's 2 bytes a value, but this cache has 4.
     op = attention(heads=16, cache_dtype=torch.float32)()

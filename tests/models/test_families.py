@@ -35,8 +35,14 @@ def is_quick(family, scenario):
     return scenario == "static cache, padded"
 
 
+def marks_of(family, scenario):
+    if not is_quick(family, scenario):
+        return pytest.mark.slow
+    return () if family in families.CORE else pytest.mark.once
+
+
 RUNS = [
-    pytest.param(family, *scenario, id=f"{family}: {name}", marks=() if is_quick(family, name) else pytest.mark.slow)
+    pytest.param(family, *scenario, id=f"{family}: {name}", marks=marks_of(family, name))
     for family in families.FAMILIES
     for name, scenario in SCENARIOS.items()
 ]

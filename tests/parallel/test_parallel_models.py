@@ -50,6 +50,7 @@ def test_transformers_plans(mesh, plan, form):
 
 
 @pytest.mark.once
+@pytest.mark.slow
 @on_ranks(4)
 def test_transformers_expert_plan_on_four_ranks(mesh):
     check_plan(mesh, "expert", "grouped_mm")
@@ -146,6 +147,7 @@ def test_a_long_prefill_keeps_the_gather_because_that_sends_less(mesh):
 
 
 @pytest.mark.once
+@pytest.mark.slow
 @on_ranks(2, gpu=True)
 def test_everything_together(mesh):
     """Inductor, parallel experts, a sharded cache, 8-bit caches, drafts, and a context of 25 times the top-k."""

@@ -96,6 +96,7 @@ def comes_from_the_cache(drafts, k, scale, page, dtype, rank):
     return bool(counters["inductor"]["fxgraph_cache_hit"])
 
 
+@pytest.mark.slow
 def test_inductors_cache_tells_configurations_apart_across_processes(tmp_path):
     def in_a_new_process(changes):
         script = "from tests.passes.test_hazards import *\n"

@@ -255,6 +255,7 @@ def test_several_decode_steps_in_one_graph_cross_pages_without_asking_the_host_f
 
 @pytest.mark.models
 @needs_latent
+@pytest.mark.slow
 def test_inductor_updates_eight_bit_pools_in_place():
     """One buffer holds two mutated views, and the rope part is bytes viewed as bf16: neither may cost a copy."""
     model = model_of("deepseek_v32", num_hidden_layers=1)

@@ -59,6 +59,7 @@ def test_strategies_after_model_compile(family, settings, inductor_settings):
 
 @pytest.mark.once
 @pytest.mark.models
+@pytest.mark.slow
 def test_assisted_decoding_with_both_models_compiled(inductor_settings):
     model, assistant = build(DENSE, num_hidden_layers=2, first_k_dense_replace=2), build(DENSE)
     # The assistant is the model without its second layer, so some drafts are kept and some are rolled back.
