@@ -55,12 +55,16 @@ def _stand_in(model: Any, path: str, packings: dict[str, Packing]) -> nn.Module 
 def _is_needed_as_floats(model: Any, path: str, leaf: str) -> bool:
     """Whether the parameter is tied to another, is kept in fp32, or is read by the module around its own."""
     name, (parent, _, child) = f"{path}.{leaf}", path.rpartition(".")
-    tied, in_fp32 = model.all_tied_weights_keys, model._get_dtype_plan(model.config.dtype)
+    tied = model.all_tied_weights_keys
     return (
         name in (*tied, *tied.values())
-        or any(re.search(pattern.replace("*", ".*"), name) for pattern in in_fp32)
+        or is_kept_in_fp32(model, name)
         or f"self.{child}.{leaf}" in _source_of(model.get_submodule(parent).__class__)
     )
+
+
+def is_kept_in_fp32(model: Any, name: str) -> bool:
+    return any(re.search(pattern.replace("*", ".*"), name) for pattern in model._get_dtype_plan(model.config.dtype))
 
 
 @functools.cache

@@ -15,7 +15,7 @@ from .conversions import SPARE, Routes
 from .errors import ModelError
 from .files import Checkpoint
 from .modules import LEVELS, PackedModule, Packing
-from .packing import install
+from .packing import install, is_kept_in_fp32
 from .schemes import recipes_of
 from .shards import cut_scales
 
@@ -48,10 +48,9 @@ class PackedQuantizer(HfQuantizer):
         conversions = get_model_conversion_mapping(model, self.quantization_config.key_mapping)
         self._routes = Routes(model, Checkpoint(checkpoint_files, recipes), conversions)
         self._unpacked: dict[str, tuple[Packing, torch.dtype]] = {}
-        in_fp32 = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(model.config.dtype)]
         for name, packing in install(model, self._routes.packings).items():
             path, leaf = name.rsplit(".", 1)
-            kept = any(re.search(pattern, name) for pattern in in_fp32)
+            kept = is_kept_in_fp32(model, name)
             self._unpacked[name] = packing, torch.float32 if kept else model.get_parameter(name).dtype
             packing.allocate(model.get_submodule(path), leaf)
         _extend_plans(model)
