@@ -50,6 +50,12 @@ class Ranks:
     def rank(self) -> int:
         return self.group.rank()
 
+    def backend(self, device_type: str) -> str:
+        """The backend that carries such a device's tensors, or "" if there is none."""
+        # `dist.get_backend` only repeats what was asked for, which is "undefined" after `init_device_mesh` alone.
+        pairs = (pair.partition(":") for pair in dist.get_backend_config(self.group).split(","))
+        return next((backend for device, _, backend in pairs if device == device_type), "")
+
     def sum_(self, tensor: Tensor) -> Tensor:
         """All-reduces a contiguous tensor in place."""
         if self.size > 1 and tensor.numel():
@@ -79,7 +85,7 @@ class Ranks:
         return self.exchange(parts, [1] * self.size, [1] * self.size)
 
     def _start(self, collective: str, sent: int) -> None:
-        if is_capturing() and "nccl" not in dist.get_backend(self.group):
+        if is_capturing() and "nccl" not in self.backend("cuda"):
             raise RuntimeError("a CUDA graph can record NCCL's collectives only; compile without reduce-overhead")
         for meter in _meters:
             meter[collective] += sent

@@ -1,14 +1,14 @@
 """The two ways in which `moe` brings tokens and experts together. Each returns a fully reduced result."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .collectives import Ranks, pack, unpack
+from .collectives import Ranks, is_capturing, pack, unpack
 from .policy import ALL_GATHER, Batch, choose_method
 
 if TYPE_CHECKING:
@@ -16,13 +16,15 @@ if TYPE_CHECKING:
 
 # Runs an op that has no group: the reference, or the kernels.
 Local = Callable[["Moe"], Tensor]
+# Tokens' hidden rows, expert ids and expert weights.
+Routed = tuple[Tensor, Tensor, Tensor]
 
 
 def run_across_ranks(op: "Moe", local: Local) -> Tensor:
     ranks, (tokens, top_k) = Ranks.named(op.group), op.expert_ids.shape
     share = -(-tokens // ranks.size)
     if op.split_tokens:
-        share = op.padded_tokens or int(ranks.gather(torch.tensor([tokens], device=op.device)).max())
+        share = op.padded_tokens or _most_tokens(op, ranks)
     if not share:
         return op.empty_outputs()
     method = op.method if op.sharding == "experts" else ALL_GATHER
@@ -31,6 +33,12 @@ def run_across_ranks(op: "Moe", local: Local) -> Tensor:
         batch = Batch(share * ranks.size if op.split_tokens else tokens, top_k, op.split_tokens, partial_shared)
         method = choose_method(batch, ranks)
     return (_by_all_gather if method == ALL_GATHER else _by_all_to_all)(_Experts(op, ranks, local), share)
+
+
+def _most_tokens(op: "Moe", ranks: Ranks) -> int:
+    if is_capturing():
+        raise RuntimeError("moe: a CUDA graph cannot compare the ranks' counts of tokens; give padded_tokens")
+    return int(ranks.gather(torch.tensor([op.hidden.shape[0]], device=op.device)).max())
 
 
 def on_one_rank(op: "Moe") -> "Moe":
@@ -71,8 +79,7 @@ def _by_all_gather(experts: _Experts, share: int) -> Tensor:
         shared = op.shared_partial or ranks.rank == 0
         return ranks.sum_(experts.run(op.hidden, op.expert_ids, op.expert_weights, shared))
     tokens = op.hidden.shape[0]
-    padding = (0, 0, 0, share - tokens)
-    fields = pad(op.hidden, padding), pad(op.expert_ids, padding, value=-1), pad(op.expert_weights, padding)
+    fields = _padded((op.hidden, op.expert_ids, op.expert_weights), share)
     hidden, ids, weights = unpack(ranks.gather(pack(*fields)).flatten(0, 1), *fields)
     total = ranks.sum_(experts.run(hidden, ids, weights))
     return experts.add_shared_(total.narrow(0, ranks.rank * share, tokens).clone())
@@ -83,18 +90,14 @@ def _by_all_to_all(experts: _Experts, share: int) -> Tensor:
     op, ranks = experts.op, experts.ranks
     mine = slice(None) if op.split_tokens else slice(ranks.rank * share, (ranks.rank + 1) * share)
     fields = op.hidden[mine], op.expert_ids[mine], op.expert_weights[mine]
-    owners = fields[1] // op.gate_weight.shape[0]
-    wanted = (owners == torch.arange(ranks.size, device=op.device)[:, None, None]).any(2)
-    counts = wanted.sum(1)
-    sent, received = torch.stack([counts, ranks.transpose(counts)]).tolist()
-    tokens = wanted.nonzero()[:, 1]
-    hidden, ids, weights = unpack(ranks.exchange(pack(*fields)[tokens], sent, received), *fields)
-    returned = ranks.exchange(experts.run(hidden, ids, weights), received, sent)
-
-    total = torch.zeros(fields[0].shape, dtype=torch.promote_types(returned.dtype, torch.float32), device=op.device)
-    # No token repeats within one rank's rows, so the order of the sum is fixed.
-    for rows, results in zip(tokens.split(sent), returned.split(sent), strict=True):
-        total[rows] += results
+    accumulator = torch.promote_types(op.hidden.dtype, torch.float32)
+    total = torch.zeros(fields[0].shape, dtype=accumulator, device=op.device)
+    if is_capturing():
+        total += _send_to_all(experts, _padded(fields, share))[:, : total.shape[0]].sum(0, dtype=accumulator)
+    else:
+        # No token repeats within one rank's rows, so the order of the sum is fixed.
+        for rows, results in _send_to_owners(experts, fields):
+            total[rows] += results
     if op.shared_partial and op.shared_weights is not None:
         # Each finished row is on one rank only, so the shared experts' all-reduce can carry it.
         out = experts.add_shared_(op.empty_outputs().zero_())
@@ -104,3 +107,29 @@ def _by_all_to_all(experts: _Experts, share: int) -> Tensor:
     if op.split_tokens:
         return out
     return ranks.gather(pad(out, (0, 0, 0, share - out.shape[0]))).flatten(0, 1)[: op.hidden.shape[0]]
+
+
+def _send_to_owners(experts: _Experts, fields: Routed) -> Iterator[tuple[Tensor, Tensor]]:
+    """For each rank, the tokens that chose any of its experts, and its results. The host reads how many they are."""
+    op, ranks = experts.op, experts.ranks
+    owners = fields[1] // op.gate_weight.shape[0]
+    wanted = (owners == torch.arange(ranks.size, device=op.device)[:, None, None]).any(2)
+    counts = wanted.sum(1)
+    sent, received = torch.stack([counts, ranks.transpose(counts)]).tolist()
+    tokens = wanted.nonzero()[:, 1]
+    hidden, ids, weights = unpack(ranks.exchange(pack(*fields)[tokens], sent, received), *fields)
+    returned = ranks.exchange(experts.run(hidden, ids, weights), received, sent)
+    return zip(tokens.split(sent), returned.split(sent), strict=True)
+
+
+def _send_to_all(experts: _Experts, fields: Routed) -> Tensor:
+    """Every rank's results `[ranks, tokens, size]`. No size depends on the routing, so a CUDA graph can hold this."""
+    ranks = experts.ranks
+    hidden, ids, weights = unpack(ranks.transpose(pack(*fields).expand(ranks.size, -1, -1)).flatten(0, 1), *fields)
+    return ranks.transpose(experts.run(hidden, ids, weights).unflatten(0, (ranks.size, -1)))
+
+
+def _padded(fields: Routed, tokens: int) -> Routed:
+    hidden, ids, weights = fields
+    padding = (0, 0, 0, tokens - hidden.shape[0])
+    return pad(hidden, padding), pad(ids, padding, value=-1), pad(weights, padding)

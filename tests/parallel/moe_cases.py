@@ -1,11 +1,15 @@
 """Inputs for the `moe` op, and a float64 oracle that shares no code with its reference or its kernels."""
 
+import dataclasses
 import math
 
 import torch
 
 from latentc.ir import Moe
+from latentc.runtime.parallel import group_name, shard_experts
 
+ROUTED = ("gate_weight", "up_weight", "down_weight")
+PER_TOKEN = ("hidden", "expert_ids", "expert_weights")
 ACTIVATIONS = {
     "silu": lambda x: x * x.sigmoid(),
     "gelu": lambda x: x * (1 + (x / math.sqrt(2)).erf()) / 2,
@@ -45,3 +49,20 @@ def moe_oracle(op):
         inner = activation(x @ op.shared_gate_weight.double().T) * (x @ op.shared_up_weight.double().T)
         out += inner @ op.shared_down_weight.double().T
     return out
+
+
+def by_width(op, mesh, names):
+    cut = {name: getattr(op, name).chunk(mesh.size(), -1 if "down" in name else -2) for name in names}
+    return {name: parts[mesh.get_local_rank()] for name, parts in cut.items()}
+
+
+def share_of(op, mesh, sharding="experts", shared_partial=False, **settings):
+    """This rank's arguments for the layer `op`."""
+    if sharding == "experts":
+        settings |= {name: shard_experts(getattr(op, name), mesh) for name in ROUTED}
+    elif sharding == "partial":
+        settings |= by_width(op, mesh, ROUTED)
+    if shared_partial:
+        settings |= by_width(op, mesh, [f"shared_{name}" for name in ROUTED])
+    op = dataclasses.replace(op, group=group_name(mesh), sharding=sharding, shared_partial=shared_partial, **settings)
+    return vars(op) | {name: tensor.to(mesh.device_type) for name, tensor in op.tensors().items()}

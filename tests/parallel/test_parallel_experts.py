@@ -17,12 +17,10 @@ from latentc.runtime import parallel
 from latentc.runtime.parallel import Policy, group_name, measure_traffic, method_for, set_policy, shard_experts
 from latentc.testing import Rewritten
 from tests.cases import assert_near
-from tests.parallel.moe_cases import moe_case, moe_oracle
+from tests.parallel.moe_cases import PER_TOKEN, moe_case, moe_oracle, share_of
 from tests.parallel.world import on_ranks
 
 METHODS = ("all_gather", "all_to_all")
-ROUTED = ("gate_weight", "up_weight", "down_weight")
-PER_TOKEN = ("hidden", "expert_ids", "expert_weights")
 
 
 @contextlib.contextmanager
@@ -30,23 +28,6 @@ def all_to_all_from(mesh, tokens):
     set_policy(mesh, Policy(all_to_all_from=tokens))
     yield
     set_policy(mesh, Policy())
-
-
-def by_width(op, mesh, names):
-    cut = {name: getattr(op, name).chunk(mesh.size(), -1 if "down" in name else -2) for name in names}
-    return {name: parts[mesh.get_local_rank()] for name, parts in cut.items()}
-
-
-def share_of(op, mesh, sharding="experts", shared_partial=False, **settings):
-    """This rank's arguments for the layer `op`."""
-    if sharding == "experts":
-        settings |= {name: shard_experts(getattr(op, name), mesh) for name in ROUTED}
-    elif sharding == "partial":
-        settings |= by_width(op, mesh, ROUTED)
-    if shared_partial:
-        settings |= by_width(op, mesh, [f"shared_{name}" for name in ROUTED])
-    op = dataclasses.replace(op, group=group_name(mesh), sharding=sharding, shared_partial=shared_partial, **settings)
-    return vars(op) | {name: tensor.to(mesh.device_type) for name, tensor in op.tensors().items()}
 
 
 def assert_same_on_all_ranks(tensor):

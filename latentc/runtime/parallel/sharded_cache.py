@@ -64,8 +64,9 @@ class ShardedCache(PagedCache):
         if own_heads:
             expect_divisible(config.num_attention_heads, "heads", mesh.size())
         super().__init__(model, max_tokens, max_length, **options)
-        if mesh.device_type != self.layout.device.type and dist.get_backend(mesh.get_group()) == "nccl":
-            raise ValueError(f"the cache is on {self.layout.device}, which an NCCL mesh cannot reach")
+        if not ranks_of(mesh).backend(self.layout.device.type):
+            backends = dist.get_backend_config(mesh.get_group())
+            raise ValueError(f"the cache is on {self.layout.device}, which the mesh ({backends}) cannot reach")
         self._agree(mesh)
 
     def adapt_groups(self, groups: dict[str, CacheGroup]) -> dict[str, CacheGroup]:
