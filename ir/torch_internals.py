@@ -28,6 +28,7 @@ __all__ = [
     "maybe_get_fake_mode",
     "symbolic_kernels",
     "tree_leaves",
+    "tree_map_only",
 ]
 
 CHECKPOINT = tag_activation_checkpoint
@@ -73,6 +74,13 @@ def outside_dynamo_tracing() -> Iterator[None]:
 def sparing_other_threads() -> Iterator[None]:
     """On torch 2.11, a compiled function raises while any thread traces. With this it runs eagerly for that time."""
     with torch._dynamo.config.patch(error_on_nested_fx_trace=False):
+        yield
+
+
+@contextlib.contextmanager
+def always_recompiling() -> Iterator[None]:
+    """Dynamo would run a function eagerly once it has compiled it a few times."""
+    with torch._dynamo.config.patch(recompile_limit=sys.maxsize, accumulated_recompile_limit=sys.maxsize):
         yield
 
 

@@ -1,5 +1,6 @@
 """Helpers for testing a rewrite without waiting for Inductor."""
 
+import copy
 import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -10,19 +11,24 @@ import torch
 from torch import fx
 
 from .ir import Op
+from .ir import torch_internals as internals
 from .ir.op import named_arguments
 from .ir.printer import format_graph
 from .ir.verifier import nodes_of
 from .options import Options, with_pass
 from .passes import PIPELINE, Context, Declined, Pass
 from .passes.graph import op_name, remove_dead_code
+from .passes.manager import CRASH_NOTE
 from .report import Report
 from .rewrite import rewrite
 
 
 @dataclass
 class Rewritten:
-    """Calls a function through Dynamo and the passes, and runs the rewritten graphs eagerly."""
+    """Calls a function through Dynamo and the passes, and runs the rewritten graphs eagerly.
+
+    A pass that crashes fails the call. The backend would go on without it, which in a test hides the crash.
+    """
 
     function: Callable[..., Any]
     passes: Sequence[Pass] = PIPELINE
@@ -40,8 +46,11 @@ class Rewritten:
         self._compiled = torch.compile(self.function, backend=backend, dynamic=self.dynamic)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with torch.no_grad():
-            return self._compiled(*args, **kwargs)
+        with torch.no_grad(), internals.always_recompiling():
+            results = self._compiled(*args, **kwargs)
+        for report in self.reports:
+            _require(CRASH_NOTE not in (report.failure or ""), f"a pass crashed:\n{report.failure}")
+        return results
 
     @property
     def ops(self) -> Counter[str]:
@@ -77,19 +86,39 @@ class Rewritten:
 
 
 def check_rewrite(function: Callable[..., Any], *args: Any, tolerance: float = 1e-4, **settings: Any) -> Rewritten:
-    """Asserts that `function` gives eager's results after the passes, and leaves its tensor arguments as eager does."""
+    """Asserts that `function` gives eager's results after the passes, and leaves its tensor arguments as eager does.
 
-    def copies() -> list[Any]:
-        return [argument.clone() if isinstance(argument, torch.Tensor) else argument for argument in args]
-
-    rewritten, ours, eagers = Rewritten(function, **settings), copies(), copies()
+    Both calls draw the same random numbers, and the same results and arguments must share memory after each.
+    """
+    rewritten, ours, eagers = Rewritten(function, **settings), _copies(args), _copies(args)
+    with torch.random.fork_rng(devices={tensor.device for tensor in _tensors(args) if tensor.is_cuda}):
+        got = rewritten(*ours), _tensors(ours)
+    _require(bool(rewritten.reports), "the passes never ran: Dynamo found no tensor operations to compile")
     with torch.no_grad():
-        outcomes = [
-            (call(*given), [a for a in given if isinstance(a, torch.Tensor)])
-            for call, given in ((rewritten, ours), (function, eagers))
-        ]
-    torch.testing.assert_close(*outcomes, atol=tolerance, rtol=tolerance, equal_nan=True)
+        want = function(*eagers), _tensors(eagers)
+    torch.testing.assert_close(got, want, atol=tolerance, rtol=tolerance, equal_nan=True)
+    _require(
+        _memories(got) == _memories(want),
+        f"the results and arguments lie in memories {_memories(got)}, but in eager mode in {_memories(want)}",
+    )
     return rewritten
+
+
+def _tensors(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in internals.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def _copies(args: tuple[Any, ...]) -> Any:
+    """With the same strides, and sharing memory among themselves as the arguments do."""
+    copies = copy.deepcopy({id(tensor): tensor.detach() for tensor in _tensors(args)})
+    return [internals.tree_map_only(torch.Tensor, lambda t: copies[id(t)], a) if _tensors(a) else a for a in args]
+
+
+def _memories(tree: Any) -> list[int]:
+    """For each plain tensor, the place of the first that has the same storage."""
+    plain = (t for t in _tensors(tree) if type(t) is torch.Tensor and t.layout == torch.strided and t.numel())
+    memories = [tensor.untyped_storage() for tensor in plain]
+    return [memories.index(memory) for memory in memories]
 
 
 def check_pass(
@@ -120,10 +149,9 @@ def check_pass(
     passes = [watched] if before is None else with_pass(watched, before=before, passes=others)
     rewritten = check_rewrite(function, *args, passes=passes, **settings)
     name = under_test.__name__
-    # The backend would go on with Inductor after a crash, which in a test hides it.
     for report in rewritten.reports:
         _require(not report.failure, f"rewriting with {name} failed:\n{report.failure}")
-    _require(bool(changes), f"{name} never ran: Dynamo found no tensor operations to compile")
+    _require(bool(changes), f"{name} never ran: no graph reached it")
     if declines is None:
         _require(any(changes), f"{name} changed nothing; its reasons: {reasons or 'none'}\n{rewritten}")
     else:

@@ -10,6 +10,9 @@ from ..ir.source import module_of, place_of
 from ..ir.verifier import VerificationError, verify
 from .graph import Decline, remove_dead_code
 
+# Ends the traceback of a pass that raised, which tells it from a graph that could not be traced.
+CRASH_NOTE = "latentc crashed in the pass"
+
 
 @dataclass(frozen=True)
 class Declined:
@@ -55,8 +58,12 @@ def run_passes(
     for rewrite in passes:
         if rewrite.__name__ in disable:
             continue
-        rewrite(graph, context)
-        remove_dead_code(graph)
+        try:
+            rewrite(graph, context)
+            remove_dead_code(graph)
+        except Exception as error:
+            error.add_note(f"{CRASH_NOTE} {rewrite.__name__}")
+            raise
         if after_each is not None:
             after_each(rewrite.__name__, graph)
         try:
