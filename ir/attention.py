@@ -1,6 +1,6 @@
 """Attention over a latent cache: over a range of keys, or over selected ones."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,16 +15,46 @@ FORMS = ("auto", "absorbed", "expanded")
 _KEY_BLOCK = 1024
 
 
+def _relative(scores: Tensor, top: Tensor) -> Tensor:
+    return (scores - top.masked_fill(top == -torch.inf, 0)).exp()
+
+
+class _Partial(NamedTuple):
+    """Attention over some keys. The two terms of its log-sum-exp stay apart, as a huge `top` would absorb the other."""
+
+    out: Tensor
+    top: Tensor  # the largest score
+    total: Tensor  # the sum of exp(score - top): 0 without keys, and otherwise at least 1
+
+    @classmethod
+    def of(cls, out: Tensor, lse: Tensor) -> "_Partial":
+        return cls(out, lse, (lse != -torch.inf).to(lse.dtype))
+
+    @property
+    def lse(self) -> Tensor:
+        return self.top + self.total.log()
+
+    def merge(self, other: "_Partial") -> "_Partial":
+        top = torch.maximum(self.top, other.top)
+        ours, theirs = (part.total * _relative(part.top, top) for part in (self, other))
+        total = ours + theirs
+        ours, theirs = ((weight / total.clamp_min(1))[..., None] for weight in (ours, theirs))
+        return _Partial(self.out * ours + other.out * theirs, top, total)
+
+    def with_sinks(self, sinks: Tensor) -> Tensor:
+        share = torch.sigmoid(self.top - sinks + self.total.log())
+        return self.out * share.masked_fill(self.total == 0, 0)[..., None]
+
+
 def merge_partials(out: Tensor, lse: Tensor, other_out: Tensor, other_lse: Tensor) -> tuple[Tensor, Tensor]:
     """Combine attention over two disjoint sets of keys. Either or both may be empty."""
-    total = torch.logaddexp(lse, other_lse)
-    pivot = total.masked_fill(total == -torch.inf, 0)
-    return out * (lse - pivot).exp()[..., None] + other_out * (other_lse - pivot).exp()[..., None], total
+    merged = _Partial.of(out, lse).merge(_Partial.of(other_out, other_lse))
+    return merged.out, merged.lse
 
 
 def apply_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
     """Let one more logit per head, which has no value, share the softmax."""
-    return out * torch.sigmoid(lse - sinks).masked_fill(lse == -torch.inf, 0)[..., None]
+    return _Partial.of(out, lse).with_sinks(sinks)
 
 
 @arguments
@@ -85,6 +115,12 @@ class Attention(Reader):
     def accumulator(self) -> torch.dtype:
         return torch.promote_types(self.q.dtype, torch.float32)
 
+    @property
+    def cap(self) -> float | None:
+        """`softcap`, within a range where dividing by it is safe. A cap beyond either end acts as that end does."""
+        limits = torch.finfo(self.accumulator)
+        return None if self.softcap is None else min(max(float(self.softcap), limits.tiny**0.5), limits.max**0.75)
+
     def check(self) -> None:
         expect("q", self.q, ("batch", "queries", "heads", "width"), FLOATS)
         heads, width = self.q.shape[2:]
@@ -117,20 +153,18 @@ class Attention(Reader):
         out, lse = self.empty_outputs()
         out.zero_()
         lse.fill_(-torch.inf)
-        if self.key_limit and self.cache.shape[0]:
+        if self.key_limit and self.cache.shape[0] and lse.numel() and self._elements_per_query():
             for sequence in self.sequences():
                 for queries in sequence.blocks(self._elements_per_query()):
-                    block_out, block_lse = self._attend(queries)
-                    queries.of(lse).copy_(block_lse)
-                    queries.of(out).copy_(
-                        block_out if self.sinks is None else apply_sinks(block_out, block_lse, self.sinks)
-                    )
+                    block = self._attend(queries)
+                    queries.of(lse).copy_(block.lse)
+                    queries.of(out).copy_(block.out if self.sinks is None else block.with_sinks(self.sinks))
         return out, lse
 
     def _elements_per_query(self) -> int:
         raise NotImplementedError
 
-    def _attend(self, queries: Queries) -> tuple[Tensor, Tensor]:
+    def _attend(self, queries: Queries) -> _Partial:
         raise NotImplementedError
 
     def _rows(self, where: tuple[Tensor, Tensor], used: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -154,13 +188,16 @@ class Attention(Reader):
             return weights[1].project_heads(mixed.to(self.q.dtype).transpose(0, 1)).transpose(0, 1)
         return mixed
 
-    def _softmax(self, products: Tensor, visible: Tensor, bias: Tensor | float) -> tuple[Tensor, Tensor]:
+    def _softmax(self, products: Tensor, visible: Tensor, bias: Tensor | float) -> tuple[Tensor, Tensor, Tensor]:
+        """The probabilities, and the `top` and `total` of a `_Partial`."""
         scores = products * self.scale
-        if self.softcap is not None:
-            scores = torch.tanh(scores / self.softcap) * self.softcap
+        if (cap := self.cap) is not None:
+            scores = torch.tanh(scores / cap) * cap
         scores = (scores + bias).to(self.accumulator).masked_fill_(~visible, -torch.inf)
-        lse = scores.logsumexp(-1)
-        return scores.softmax(-1).masked_fill_((lse == -torch.inf)[..., None], 0), lse
+        top = scores.amax(-1)
+        weights = _relative(scores, top[..., None])
+        total = weights.sum(-1)
+        return weights.div_(total.clamp_min(1)[..., None]), top, total
 
 
 @define
@@ -177,11 +214,11 @@ class MlaAttention(Attention):
         # Expansion is repeated for each block of queries, so those blocks are long.
         return 1024 if self.form == "expanded" else self.q.shape[2] * max(_KEY_BLOCK, self.latent_width)
 
-    def _attend(self, queries: Queries) -> tuple[Tensor, Tensor]:
+    def _attend(self, queries: Queries) -> _Partial:
         expanded = self.form == "expanded"
         q = queries.of(self.q).to(self.accumulator) if expanded else self._absorb(queries.of(self.q))
         out = q.new_zeros((*q.shape[:2], self.value_width if expanded else self.latent_width))
-        lse = q.new_full(q.shape[:2], -torch.inf)
+        top, total = q.new_full(q.shape[:2], -torch.inf), q.new_zeros(q.shape[:2])
         first, last = self.span(queries)
         step = min(_KEY_BLOCK, max(1, BLOCK_ELEMENTS // (q.shape[1] * q.shape[2]))) if expanded else _KEY_BLOCK
         for block in range(first, last, step):
@@ -197,10 +234,10 @@ class MlaAttention(Attention):
                 if self.q_rope is not None and rope is not None:
                     products += part.of(self.q_rope).to(self.accumulator) @ rope.T
                 part_bias = bias[rows] if isinstance(bias, Tensor) else bias
-                weights, part_lse = self._softmax(products, visible[rows], part_bias)
-                part_out = torch.einsum("qhk,hkd->qhd", weights, value)
-                out[rows], lse[rows] = merge_partials(out[rows], lse[rows], part_out, part_lse)
-        return out if expanded else self._project(out), lse
+                weights, *sums = self._softmax(products, visible[rows], part_bias)
+                new = _Partial(torch.einsum("qhk,hkd->qhd", weights, value), *sums)
+                out[rows], top[rows], total[rows] = _Partial(out[rows], top[rows], total[rows]).merge(new)
+        return _Partial(out if expanded else self._project(out), top, total)
 
     def _expand(self, latent: Tensor) -> tuple[Tensor, Tensor]:
         assert self.up_projections is not None
@@ -249,7 +286,7 @@ class SparseAttention(Attention):
         per_key = max(heads, self.latent_width) if self.value_cache is None else heads * self.latent_width
         return self.indices.shape[2] * per_key
 
-    def _attend(self, queries: Queries) -> tuple[Tensor, Tensor]:
+    def _attend(self, queries: Queries) -> _Partial:
         keys = queries.of(self.indices).sort().values
         visible, bias = self.visibility(queries, keys)
         if not self.distinct:
@@ -258,11 +295,11 @@ class SparseAttention(Attention):
         key, rope = self._rows(where, visible[:, 0])
         q = self._absorb(queries.of(self.q))
         if self.value_cache is not None:
-            weights, lse = self._softmax(torch.einsum("qhd,qkhd->qhk", q, key), visible, bias)
+            weights, *sums = self._softmax(torch.einsum("qhd,qkhd->qhk", q, key), visible, bias)
             value = self._zero_unused(self.value_cache[where], visible[:, 0])
-            return torch.einsum("qhk,qkhd->qhd", weights, value), lse
+            return _Partial(torch.einsum("qhk,qkhd->qhd", weights, value), *sums)
         products = q @ key.mT
         if self.q_rope is not None and rope is not None:
             products += queries.of(self.q_rope).to(self.accumulator) @ rope.mT
-        weights, lse = self._softmax(products, visible, bias)
-        return self._project(weights @ key), lse
+        weights, *sums = self._softmax(products, visible, bias)
+        return _Partial(self._project(weights @ key), *sums)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from . import formats
 from .checks import FLOATS, INTEGERS, differs, expect, expect_within
@@ -16,8 +17,8 @@ BLOCK_ELEMENTS = 1 << 22
 
 
 def hiding_threshold(dtype: torch.dtype) -> float:
-    """An additive mask hides a key where it is at or below this value."""
-    return torch.finfo(dtype).min / 2
+    """An additive mask hides a key where it is at or below this value. Any other value is a bias, however large."""
+    return torch.finfo(dtype).min
 
 
 class Queries(NamedTuple):
@@ -47,7 +48,7 @@ class Reader(Op):
     holes                `[batch, queries]`: False promises that the mask changes nothing within the bounds.
     batch_invariant      the kernels give a query the same bits whatever other queries the call holds.
 
-    Bounds, mask and holes may have size 1 in their batch, query and head axes.
+    Bounds, mask and holes broadcast along any axis of size 1. A mask of any other width hides the keys beyond it.
     """
 
     q: Tensor
@@ -74,9 +75,16 @@ class Reader(Op):
         return self.cache.shape[1] * (1 if self.block_table is None else self.block_table.shape[1])
 
     @property
+    def mask_spans_keys(self) -> bool:
+        """Whether there is a mask with a column for each key, rather than one column for all."""
+        return self.mask is not None and not statically_known_true(self.mask.shape[-1] == 1)
+
+    @property
     def key_limit(self) -> Any:
         """Keys from this number on are hidden, whatever the bounds say."""
-        return self.capacity if self.mask is None else torch.sym_min(self.capacity, self.mask.shape[-1])
+        if self.mask is None or not self.mask_spans_keys:
+            return self.capacity
+        return torch.sym_min(self.capacity, self.mask.shape[-1])
 
     def check_addressing(self, mask_heads: Any) -> None:
         rows = self.q.shape[:2]
@@ -104,7 +112,7 @@ class Reader(Op):
         for name, bound in (("key_end", self.key_end), ("key_start", self.key_start)):
             if bound is not None and bound.numel() and int(bound.max()) > self.capacity:
                 raise ValueError(f"{name} holds {int(bound.max())}, but a sequence has room for {self.capacity} keys")
-        if self.block_table is not None:
+        if self.block_table is not None and self.key_limit:
             for queries in self.sequences():
                 used = self.block_table[queries.sequence, self.pages_in_use(queries)]
                 expect_within("block_table", used, 0, self.cache.shape[0] - 1)

@@ -112,11 +112,17 @@ class AttentionSpec(ComputeSpec):
     selection_bits: bool = False
     positive_scale: bool = True
     softcap: bool = False
+    cap_series: bool = field(default=False, repr=False)  # a slower tanh, which stays exact far below the cap
     sinks: bool = False
     invariant: bool = False
-    overlaps_merge: bool = False
+    overlaps_merge: bool = False  # lets the merge start early, as `overlaps_launch` does for a portable kernel
     bulk_copies: bool = False  # whole tiles by TMA, rather than row by row
     warpgroups: bool = False  # whether the portable skeleton's products become those of sm_90's warpgroups
+
+    @property
+    def biased(self) -> bool:
+        """Whether scores, and so the `scale` argument, are natural rather than in base 2."""
+        return self.visibility.mask == "additive"
 
     @property
     def balances(self) -> bool:
@@ -139,6 +145,8 @@ class HopperLatentSpec(AttentionSpec):
     gluon = True
     fills_registers = True
 
+    overlaps_merge: bool = True
+
 
 @dataclass(frozen=True, kw_only=True)
 class HopperFewRowsSpec(HopperLatentSpec):
@@ -159,6 +167,8 @@ class HopperPrefillSpec(AttentionSpec):
     skeleton = "hopper_prefill"
     gluon = True
 
+    overlaps_merge: bool = True
+
 
 @dataclass(frozen=True, kw_only=True)
 class MergeSpec(Spec):
@@ -170,6 +180,7 @@ class MergeSpec(Spec):
     narrow: bool  # partial results are fp16 fractions of their peaks
     per_head: bool
     invariant: bool
+    biased: bool = field(default=False, repr=False)  # as the attention that left the splits is
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,6 +14,8 @@ from ..kernels.specs import AttentionSpec, MergeSpec, Paging, Schedule
 from . import hopper, operands, plans, schedules
 
 _MERGING_PROGRAMS_PER_MULTIPROCESSOR = 4
+# The quick tanh moves scores by 2^-22 of the cap. Up to this cap, that is far less than 16-bit weights are rounded by.
+_LARGEST_QUICK_CAP = 128
 
 
 def launch_attention(
@@ -36,6 +38,8 @@ def launch_attention(
     rope = operands.typed_rope(op.rope_cache, op.cache_format)
     rows_per_query = heads if value is None else 1
     key_limit = op.block_table.shape[1] if slots and op.block_table is not None else op.key_limit
+    cap, visibility = op.cap, operands.visibility_of(op)
+    scale = op.scale * (1.0 if visibility.mask == "additive" else math.log2(math.e))
     arguments = {
         **strided("q", op.q, "bthc"),
         **strided("q_rope", None if rope is None else op.q_rope, "bthc"),
@@ -45,8 +49,8 @@ def launch_attention(
         **operands.paging_arguments(op),
         **operands.visibility_arguments(op, key_limit),
         **strided("bits", bits, "bt"),
-        **({} if op.softcap is None else {"softcap": op.softcap}),
-        "scale": op.scale * math.log2(math.e),
+        **({} if cap is None else {"softcap": cap}),
+        "scale": scale,
     }
     results = {**strided("out", out, "bth"), **strided("lse", lse, "bth"), **strided("sinks", op.sinks, "h")}
 
@@ -60,13 +64,13 @@ def launch_attention(
             rope=None if rope is None else operands.field_of(rope, rope.shape[-1]),
             value=None if value is None else operands.field_of(value, value.shape[-1]),
             paging=_slot_paging(op.cache, rope, value) if slots else operands.paging_of(op, schedule.keys),
-            visibility=operands.visibility_of(op),
+            visibility=visibility,
             selection_bits=bits is not None,
-            positive_scale=op.scale > 0,
-            softcap=op.softcap is not None,
+            positive_scale=scale >= torch.finfo(torch.float32).tiny,
+            softcap=cap is not None,
+            cap_series=cap is not None and (cap > _LARGEST_QUICK_CAP or op.q.itemsize > 2),
             sinks=op.sinks is not None,
             invariant=op.batch_invariant,
-            overlaps_merge=launcher.target.overlaps_launches,
             warpgroups=launcher.target.arch == 90 and schedule.rows >= 64 and op.q.itemsize == 2,
         )
         plan = plans.plan_for(op, spec, key_limit, launcher.target.multiprocessors)
@@ -99,7 +103,7 @@ def _partials(spec: AttentionSpec, plan: plans.Plan, out: Tensor) -> Arguments:
     return {
         "partial": out.new_empty((shares * rows, width), dtype=torch.float32 if out.itemsize == 4 else torch.float16),
         "partial_peaks": out.new_empty((shares * rows, 2), dtype=torch.float32),
-        "partial_lse": out.new_empty(shares * rows, dtype=torch.float32),
+        "partial_lse": out.new_empty(shares * rows * (2 if spec.biased else 1), dtype=torch.float32),
         "shares": out.new_empty((shares, SHARE_FIELDS), dtype=torch.int32),
         "part_rows": rows,
         "part_stride": plan.teams or plan.grid_splits,
@@ -117,6 +121,7 @@ def _merge(launcher: Launcher, attention: AttentionSpec, plan: plans.Plan, argum
             narrow=attention.dtype != "float32",
             per_head=attention.value is not None,
             invariant=attention.invariant,
+            biased=attention.biased,
         )
         room = _MERGING_PROGRAMS_PER_MULTIPROCESSOR * launcher.target.multiprocessors // plan.programs
         # A program that finds nothing to do still takes time, so a block of few rows gets few.

@@ -67,14 +67,10 @@ def visibility_of(op: Reader) -> Visibility:
         key_start=op.key_start is not None,
         key_end=op.key_end is not None,
         mask=None if op.mask is None else "additive" if additive else "bool",
-        hiding_threshold=_threshold(op.mask.dtype) if op.mask is not None and additive else 0.0,
+        hiding_threshold=hiding_threshold(op.mask.dtype) if op.mask is not None and additive else 0.0,
         holes=op.holes is not None,
         ragged=op.query_start_loc is not None,
     )
-
-
-def _threshold(dtype: torch.dtype) -> float:
-    return max(hiding_threshold(dtype), hiding_threshold(torch.float32))
 
 
 def visibility_arguments(op: Reader, key_limit: int) -> Arguments:

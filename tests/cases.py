@@ -10,8 +10,11 @@ from latentc.kernels.launchers import CardLauncher, InterpretingLauncher
 from latentc.lowering import run_with
 
 NAN = float("nan")
-# Relative error in the Euclidean norm.
+# Relative error in the Euclidean norm of a whole tensor. The worst of many rows gets twice that.
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.2e-2}
+# Absolute error of a log-sum-exp, by the coarsest type that an operand of the scores is rounded to on the way. Such a
+# rounding moves a score of a few units by at most a few of its steps. Without one, only fp32 sums round.
+LSE_TOLERANCE = {torch.float32: 5e-5, torch.float16: 4 * 2.0**-10, torch.bfloat16: 4 * 2.0**-7}
 
 
 @dataclasses.dataclass
@@ -52,16 +55,37 @@ class Runner:
 
 def assert_near(got, want, dtype):
     assert got.shape == want.shape
-    assert (got.double() - want).norm() <= TOLERANCE[dtype] * want.norm()
+    error = got.double() - want
+    assert error.norm() <= TOLERANCE[dtype] * want.norm()
+    underflow = torch.finfo(dtype).tiny * torch.finfo(dtype).eps * want.shape[-1] ** 0.5
+    wrong = ~(error.norm(dim=-1) <= 2 * TOLERANCE[dtype] * want.norm(dim=-1) + underflow)
+    assert not wrong.any(), f"{int(wrong.sum())} rows are wrong, the first at {wrong.nonzero()[0].tolist()}"
 
 
-def assert_attention(result, want, dtype):
+def assert_attention(result, want, dtype, score_dtype=None):
     (out, lse), (want_out, want_lse) = result, want
     assert_near(out, want_out, dtype)
     empty = want_lse == -torch.inf
     assert torch.equal(lse == -torch.inf, empty)
     assert not out[empty].any()
     assert_near(lse[~empty], want_lse[~empty], dtype)
+    # Tensor cores truncate their fp32 sums, by up to 2^-23 in each of a product's 36 steps.
+    torch.testing.assert_close(lse.double(), want_lse.double(), atol=LSE_TOLERANCE[score_dtype or dtype], rtol=1e-5)
+
+
+def assert_attends(run, op, want):
+    """Runs `op`, holds it to the bounds that its arithmetic allows, and returns its result."""
+    rounds = op.key_weight is not None or (op.cache_format == formats.PLAIN and op.cache.dtype != op.q.dtype)
+    result = run(op)
+    assert_attention(result, want, op.q.dtype, op.q.dtype if rounds else torch.float32)
+    return result
+
+
+def assert_ramp(result, want, dtype):
+    """For a case with `ramp`. Weights and sums are exact, so each value is only rounded as it is stored."""
+    (out, lse), (want_out, want_lse) = result, want
+    torch.testing.assert_close(out.double(), want_out, atol=0, rtol=max(2 * torch.finfo(dtype).eps, 1e-5))
+    torch.testing.assert_close(lse.double(), want_lse, atol=1e-5, rtol=0)
 
 
 def block_table(sequences, capacity, page_size):
@@ -121,7 +145,8 @@ def to_fp8_pages(rows):
 def layout(lengths, queries, capacity, mask=None, heads=1, left_pad=0):
     """The arguments that place and bound the queries, each query's sequence, and the bias that they amount to.
 
-    A list of `queries` makes the batch ragged, with two tokens of padding.
+    A list of `queries` makes the batch ragged, with two tokens of padding. A function as `mask` makes the mask from its
+    full shape.
     """
     if isinstance(queries, list):
         owner = torch.tensor([[i for i, n in enumerate(queries) for _ in range(n)] + [0, 0]])
@@ -135,7 +160,11 @@ def layout(lengths, queries, capacity, mask=None, heads=1, left_pad=0):
     bias = torch.where((key < end[..., None]) & (key >= left_pad), 0.0, -torch.inf).double()[:, :, None]
     if left_pad:
         arguments["key_start"] = torch.tensor([[left_pad]], dtype=torch.int32)
-    if mask:
+    if callable(mask):
+        given = arguments["mask"] = mask((*end.shape, 1, capacity))
+        visible = given if given.dtype == torch.bool else given > torch.finfo(given.dtype).min
+        bias = bias + torch.where(visible, 0 if given.dtype == torch.bool else given.double(), -torch.inf)
+    elif mask:
         keep = torch.rand(*end.shape, heads if mask == "per head" else 1, capacity) > 0.4
         extra = torch.randn(keep.shape) * (mask == "additive")
         additive = extra.masked_fill(~keep, torch.finfo(torch.float32).min)
@@ -151,9 +180,13 @@ def layout(lengths, queries, capacity, mask=None, heads=1, left_pad=0):
 def attention_case(
     lengths=(37, 150, 5), queries=1, heads=4, latent=32, rope=16, page_size=16, dtype=torch.float32, *,
     projected=None, form="auto", mask=None, left_pad=0, sinks=False, softcap=None, one_buffer=False, fp8=False,
-    selected=None, per_head=None, scale=0.2, cache_dtype=None, oracle=True,
+    selected=None, per_head=None, scale=0.2, cache_dtype=None, oracle=True, ramp=False,
 ):  # fmt: skip
-    """An attention op and its right result. `projected` and `per_head` are the key and value widths of a head."""
+    """An attention op and its right result. `projected` and `per_head` are the key and value widths of a head.
+
+    With `ramp`, queries are 0 and key p has one small integer, in column p. The output then lists the keys that were
+    read, and the log-sum-exp counts them, so that one wrong key among thousands shows in any type.
+    """
     capacity, sequences = max(lengths) + 3, len(lengths)
     table = block_table(sequences, capacity, page_size)
     arguments, owner, bias = layout(lengths, queries, capacity, mask, heads, left_pad)
@@ -162,6 +195,11 @@ def attention_case(
         return poisoned_cache(rows, lengths, capacity, table, page_size)
 
     latents, ropes = (torch.randn(sequences, capacity, width).to(cache_dtype or dtype) for width in (latent, rope))
+    if ramp:
+        position = torch.arange(capacity)
+        height = 1 + (position // latent + torch.arange(sequences)[:, None]) % 7
+        latents = torch.zeros_like(latents)
+        latents[:, position, position % latent] = height.to(latents.dtype)
     if fp8:
         ropes = ropes.bfloat16()
         packed, latents = pack_fp8_rows(latents, ropes)
@@ -174,6 +212,9 @@ def attention_case(
     keys = values = latents.double()[:, :, None].expand(-1, -1, heads, -1)
     if projected:
         weights = [(torch.randn(heads, width, latent) / latent**0.5).to(dtype) for width in projected]
+        if ramp:
+            folded = (torch.arange(latent) + torch.arange(heads)[:, None, None]) % projected[1]
+            weights[1] = (folded == torch.arange(projected[1])[:, None]).to(dtype)
         arguments.update(key_weight=weights[0], value_weight=weights[1], form=form)
         keys, values = (torch.einsum("skc,hdc->skhd", latents.double(), weight.double()) for weight in weights)
     if per_head:
@@ -181,9 +222,10 @@ def attention_case(
         by_head = [stored(rows).transpose(1, 2).contiguous().transpose(1, 2) for rows in (keys, values)]
         caches, rope = (by_head[0], None), 0
         arguments.update(value_cache=by_head[1], form=form)
-    q, q_rope = torch.randn(*owner.shape, heads, keys.shape[-1] + rope).to(dtype).split([keys.shape[-1], rope], -1)
-    if sinks:
-        arguments["sinks"] = 2 * torch.randn(heads)
+    whole_q = (torch.zeros if ramp else torch.randn)(*owner.shape, heads, keys.shape[-1] + rope)
+    q, q_rope = whole_q.to(dtype).split([keys.shape[-1], rope], -1)
+    if sinks is not False:
+        arguments["sinks"] = 2 * torch.randn(heads) if sinks is True else torch.tensor(sinks).repeat(heads)[:heads]
     if selected:
         arguments["indices"] = torch.randint(-2, capacity + 2, (*owner.shape, selected), dtype=torch.int32)
         chosen = (arguments["indices"][..., None] == torch.arange(capacity)).any(-2)
@@ -201,12 +243,38 @@ def attention_case(
         mine = owner == sequence
         scores = torch.einsum("qhd,khd->qhk", q[mine].double(), keys[sequence].double())
         scores = scale * (scores + (q_rope[mine].double() @ ropes[sequence].double().T if rope else 0))
-        scores = (softcap * torch.tanh(scores / softcap) if softcap else scores) + bias[mine]
+        scores = softcap * torch.tanh(scores / softcap) if softcap else scores
+        # A bias rounds the scores as it does in fp32, which for a huge one leaves nothing of them.
+        scores = (scores + bias[mine]).float().double() if callable(mask) else scores + bias[mine]
         lse[mine] = scores.logsumexp(-1)
-        total = lse[mine].logaddexp(op.sinks.double()) if sinks else lse[mine]
-        probabilities = (scores - total[..., None]).exp().nan_to_num(0.0)
+        sink = op.sinks.double() if sinks is not False else torch.full((heads,), -torch.inf)
+        logits = torch.cat([scores, sink.expand(scores.shape[:2])[..., None]], -1)
+        probabilities = logits.softmax(-1)[..., :-1].nan_to_num(0.0)
         out[mine] = torch.einsum("qhk,khd->qhd", probabilities, values[sequence].double())
     return op, (out, lse)
+
+
+def biases(*values, dtype=torch.float32):
+    """A `mask` that gives the keys these biases in turn."""
+    return lambda shape: torch.tensor(values, dtype=dtype).repeat(shape[-1])[: shape[-1]].expand(shape)
+
+
+_LARGEST = torch.finfo(torch.float32).max
+# Arguments of `attention_case`.
+EXTREMES = {
+    "keys forced by the largest bias": dict(mask=biases(0, 0, _LARGEST, -_LARGEST, -1e9, 0, 0)),
+    "-1e9 on every key": dict(mask=biases(-1e9)),
+    "biases just above the minimum": dict(mask=biases(-3e38, -_LARGEST, -3.3e38)),
+    "sinks as large as the biases": dict(mask=biases(-1e9), sinks=[-1e9, _LARGEST, -_LARGEST, -torch.inf]),
+    "huge sinks": dict(sinks=[_LARGEST, -_LARGEST, 1e9, -torch.inf]),
+    "tiny cap": dict(softcap=1e-50, ramp=True),
+    "cap of 1000": dict(softcap=1e3),
+    "huge cap, with a bias": dict(softcap=1e6, mask="additive"),
+    "cap beyond fp32": dict(softcap=1e300),
+    "scale of 0": dict(scale=0.0),
+    "scale that is 0 in fp32": dict(scale=1e-50),
+    "negative scale, with a cap and a bias": dict(scale=-0.07, softcap=3.0, mask="additive"),
+}
 
 
 def indexer_case(

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from latentc.lowering import operands
-from tests.cases import assert_attention, attention_case
+from tests.cases import assert_attends, assert_attention, assert_ramp, attention_case
 
 BF16, FP16 = torch.bfloat16, torch.float16
 EXPANDED = dict(projected=(32, 24), form="expanded")
@@ -77,7 +77,21 @@ CASES |= {f"sparse: {name}": {"selected": 40, **case} for name, case in SPARSE.i
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_matches_the_oracle(runner, case):
     op, want = attention_case(**case)
-    assert_attention(runner(op), want, op.q.dtype)
+    assert_attends(runner, op, want)
+
+
+RAMPS = [
+    "dense: many splits",
+    "dense: left padding",
+    "dense: expanded, left padding",
+    "sparse: one sequence, many splits",
+]
+
+
+@pytest.mark.parametrize("name", RAMPS)
+def test_every_visible_key_is_read_once(runner, name):
+    op, want = attention_case(**CASES[name], ramp=True)
+    assert_ramp(runner(op), want, op.q.dtype)
 
 
 @pytest.mark.parametrize(
@@ -92,7 +106,7 @@ def test_matches_the_oracle(runner, case):
 def test_cutting_work_to_the_scratch_budget_changes_nothing(runner, case, monkeypatch):
     monkeypatch.setattr(operands, "SCRATCH_BYTES", 60_000)
     op, want = attention_case(**case)
-    assert_attention(runner(op), want, op.q.dtype)
+    assert_attends(runner, op, want)
 
 
 @pytest.mark.smoke

@@ -15,7 +15,7 @@ from latentc.kernels.launchers import CrossCompiler, RecordingLauncher
 from latentc.kernels.source import Kernel
 from latentc.kernels.targets import TARGETS, target_of
 from latentc.lowering import attention_kernel, hopper, run_with
-from tests.cases import Runner, assert_attention, attention_case
+from tests.cases import EXTREMES, Runner, assert_attends, assert_attention, assert_ramp, attention_case
 
 V3 = dict(latent=512, rope=64, heads=64, page_size=64, dtype=torch.bfloat16, scale=0.07, lengths=(37, 700, 0, 128))
 PREFILL = dict(projected=(128, 128), form="expanded", heads=3, queries=300, lengths=(300, 700, 20))
@@ -67,16 +67,49 @@ def is_special(names):
     return any(name.startswith("hopper_") for name in names)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-def test_matches_the_oracle(case):
+@pytest.fixture
+def on_hopper(monkeypatch):
+    """Runs an op on the card, and fails if a Hopper schedule gave way to a portable one."""
     if reason := hopper.obstacle(target_of(torch.device("cuda", 0))):
         pytest.skip(reason)
+    launched, launch = set(), launchers.CardLauncher._run
+
+    def launch_and_note(self, kernel, *rest):
+        launch(self, kernel, *rest)
+        launched.add(kernel.spec.name)
+
+    def run(op):
+        launched.clear()
+        result = Runner("triton")(op)
+        wanted = {name for name in kernels_for(op) if name.startswith("hopper_")}
+        assert wanted and wanted <= launched
+        return result
+
+    monkeypatch.setattr(launchers.CardLauncher, "_run", launch_and_note)
+    return run
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_matches_the_oracle(on_hopper, case):
     op, want = attention_case(**V3 | case)
-    first = Runner("triton")(op)
-    assert_attention(first, want, op.q.dtype)
+    first = assert_attends(on_hopper, op, want)
     # A missing barrier would show as a result that varies.
     assert all(torch.equal(Runner("triton")(op)[0], first[0]) for _ in range(5))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.get("mask") != "additive"])
+def test_every_visible_key_is_read_once(on_hopper, name):
+    op, want = attention_case(**V3 | CASES[name] | dict(sinks=False), ramp=True)
+    assert_ramp(on_hopper(op), want, op.q.dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["decode", "few rows", "prefill"])
+@pytest.mark.parametrize("extreme", EXTREMES.values(), ids=EXTREMES)
+def test_extreme_arguments(on_hopper, name, extreme):
+    assert_attends(on_hopper, *attention_case(**V3 | CASES[name] | extreme))
 
 
 @pytest.mark.gpu
@@ -84,16 +117,14 @@ def test_matches_the_oracle(case):
 @pytest.mark.parametrize("name", [name for name in CASES if not name.startswith("few rows,")])
 def test_the_portable_kernels_match_the_oracle_too(name, monkeypatch):
     monkeypatch.setattr(hopper, "obstacle", lambda target: "it is a test")
-    op, want = attention_case(**V3 | CASES[name])
-    assert_attention(Runner("triton")(op), want, op.q.dtype)
+    assert_attends(Runner("triton"), *attention_case(**V3 | CASES[name]))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["decode", "sparse, 8-bit", "few rows", "few rows, sparse", "prefill"])
 def test_64_bit_offsets(name, monkeypatch):
     monkeypatch.setattr(attention_kernel, "needs_wide_offsets", lambda _: True)
-    op, want = attention_case(**V3 | CASES[name])
-    assert_attention(Runner("triton")(op), want, op.q.dtype)
+    assert_attends(Runner("triton"), *attention_case(**V3 | CASES[name]))
 
 
 @pytest.mark.gpu
@@ -141,6 +172,14 @@ def test_the_batch_size_does_not_change_the_kernels(heads):
 def test_builds_within_shared_memory(name):
     compiler = CrossCompiler(TARGETS[90])
     run_with(attention_case(**V3 | CASES[name], oracle=False)[0], compiler)
+    assert is_special(launch.kernel.spec.name for launch in compiler.launches)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["decode", "few rows", "prefill"])
+def test_builds_with_a_bias_sinks_and_a_huge_cap(name):
+    compiler, extras = CrossCompiler(TARGETS[90]), dict(mask="additive", sinks=True, softcap=1e6)
+    run_with(attention_case(**V3 | CASES[name] | extras, oracle=False)[0], compiler)
     assert is_special(launch.kernel.spec.name for launch in compiler.launches)
 
 
