@@ -1,501 +1,285 @@
-"""One attention layer, written in whichever of many ways a `Program` says.
+"""The choices that make up a generated program, and how a seed draws them.
 
-The first choice in each list is the plainest, which is where Hypothesis shrinks to. A choice that does not apply,
-such as a soft cap under SDPA, is ignored.
+The first choice in each list is the plainest, which is where a failure shrinks to. A choice that does not apply, such
+as a soft cap under SDPA, is ignored. A *spelling* is drawn for every program. A *hazard* is something that a careless
+rewrite gets wrong, and a program has up to three, of any of these kinds:
+
+    algebra    laws that floats and integers do not obey
+    effects    writes, aliases and gradients
+    errors     indices that eager may reject
+    near miss  a layer that only resembles attention
 """
 
 import math
+import random
+import sys
 from dataclasses import dataclass, field, fields
 
 import torch
-import torch.nn.functional as F
 
-PAGE, RANK, INDEX_HEADS, INDEX_WIDTH, TOP_K, SCALE, CAP = 4, 2, 24, 6, 3, 0.3, 1.5
-IN_PLACE = ("slice", "narrow", "index_copy_", "index_put_", "by sequence", "scatter_", "pages", "slots")
-# Each changes what the layer computes, or when it computes it, so that a careless rewrite would be wrong.
+from tests.generated.effects import EFFECTS, ON_ALIASES
+
+PAGE, SCALE, CAP = 4, 0.3, 1.5
+# So many seeds in a row have the same sizes and dtype, which lets torch reuse its fake tensors' results.
+SEEDS_OF_ONE_SIZE = 40
+PAGED = ("pages", "slots")
+INDEXED = ("index_copy_", "index_put_", "by sequence", "scatter_", *PAGED)
+IN_PLACE = ("slice", "narrow", *INDEXED)
+RANKED = ("topk", "argsort", "sort")
+EXPANDED = ("joined", "split")
+FLOATS = ("float32", "float16", "bfloat16", "float64")
 MISSES = (
     "nonlinear up-projection", "rounded up-projection", "up-projection scaled by key", "bias by key",
     "nonlinear adapter", "adapter of other rows", "adapter on the values alone", "values of other keys",
     "keys of other sequences", "rope per head", "rope of other keys", "heads swapped", "key overwritten",
     "cache cleared before attention", "cache cleared after attention", "weight changed before attention",
     "query changed after scores", "write after read", "write accumulates", "write skips a column", "squared scores",
-    "scores scaled by key", "negated scores", "finite fill", "cap after mask", "scale after mask",
+    "scores scaled by key", "negated scores", "cap after mask", "scale after mask",
     "softmax over queries", "softmax over heads", "shift by key", "weights scaled by key", "weights returned",
     "weights zeroed", "normalised over another axis", "mask reversed", "mask changed after use", "values padded with 1",
     "smallest scores", "selection inverted", "selection returned", "selection by place", "gelu in the indexer",
 )  # fmt: skip
+PENALTIES = (-1e4, -1e4, -1e9, -1e9, -2.0, -100.0, -3e4, -1e5, -1e30, -3e38, 1e4)
+BOUNDS = (sys.maxsize, sys.maxsize - 5, -sys.maxsize, 2**62, 2**32 + 1, 2**31, 2**31 - 1, 32767, 127, 2, 0, -1, 1.5)
+_ATTENTION, _INDEXER, _EXPERTS = {"subject": ("attention",)}, {"selection": RANKED}, {"subject": ("experts",)}
+_SPELT_OUT = _ATTENTION | {"core": ("matmul", "einsum", "bmm", "multiply")}
 
 
 def one_of(*choices):
     return field(default=choices[0], metadata={"choices": choices})
 
 
+def size(*choices):
+    return field(default=choices[0], metadata={"choices": choices, "size": True})
+
+
+def hazard(kind, *choices, weight=1, needs=None, needs_for=None, default=None):
+    """`needs` narrows spellings to those under which the hazard matters, and `needs_for` does so for one choice."""
+    metadata = {"kind": kind, "hazards": choices, "weight": weight, "needs": needs or {}, "needs_for": needs_for or {}}
+    return field(default=default, metadata=metadata)
+
+
 @dataclass(frozen=True)
 class Program:
-    # Sizes often coincide, so that no check of shapes can stand in for a check of axes.
-    batch: int = one_of(2, 1, 3, 4)
-    heads: int = one_of(4, 2, 3, 1)
-    queries: int = one_of(1, 2, 3, 4)
-    past: int = one_of(7, 4, 1, 0)
-    latent: int = one_of(16, 8)
-    nope: int = one_of(8, 16, 4)
-    rope: int = one_of(4, 8, 2, 0)
-    value: int = one_of(8, 6, 16)
-    double: bool = one_of(False, True)
-    dynamic: bool = one_of(*[False] * 29, True)
+    subject: str = one_of(*["attention"] * 12, "experts", "indexer")
+    kernels: str = one_of(*["reference"] * 6, "interpret")
+    dynamo: bool = one_of(*[False] * 24, True)
+    dynamic: bool = one_of(*[False] * 299, True)
 
+    # Sizes often coincide, so that no check of shapes can stand in for a check of axes.
+    precision: str = size(
+        "float32", "float32", "float32", "float32", "float16", "float16", "bfloat16", "bfloat16", "float64"
+    )
+    batch: int = size(2, 1, 3, 4)
+    heads: int = size(4, 2, 3, 1)
+    queries: int = size(1, 2, 3, 4)
+    past: int = size(7, 4, 1, 0)
+    pages: int = size(*[3] * 7, 20)
+    latent: int = size(16, 8)
+    nope: int = size(8, 16, 4)
+    rope: int = size(4, 8, 2, 0)
+    value: int = size(8, 6, 16)
+    rank: int = size(2, 1)
+    index_heads: int = size(24, 4)
+    index_width: int = size(6, 8)
+    top_k: int = size(3, 4, 2)
+    experts: int = size(5, 4)
+    expert_width: int = size(8, 16)
+
+    source: str = one_of(*["given"] * 6, "projected", "normed", "rotated")
+    counter: bool = one_of(False, False, False, False, True)
     write: str = one_of(*IN_PLACE, "cat", "out of place", "no cache")
-    buffers: str = one_of("two", "latent first", "rope first")
+    buffers: str = one_of("two", "two", "latent first", "rope first")
     layout: str = one_of("bsd", "sbd", "b1sd")
     read: str = one_of("whole", "live")
     form: str = one_of("joined", "joined", "split", "absorbed", "absorbed joined", "keys absorbed", "one einsum")
     projection: str = one_of(
-        "linear", "matmul", "einsum", "tensordot", "separate", "bias", "addmm", "lora", "rank one", "dora",
-        "scaled rows", "blocks", "scaled latent",
+        "linear", "matmul", "einsum", "tensordot", "separate", "bias", "addmm", "lora", "dora", "scaled rows", "blocks",
+        "scaled latent",
     )  # fmt: skip
     sharing: str = one_of("expand", "repeat", "repeat_interleave", "rotated halves", "rotated pairs")
-    joining: str = one_of("cat", "rope first", "fill")
-    core: str = one_of("sdpa", "matmul", "einsum", "bmm", "baddbmm", "multiply", "padded sdpa")
+    joining: str = one_of("cat", "rope first", "fill", "fill zeros")
+    core: str = one_of("sdpa", "sdpa", "matmul", "einsum", "bmm", "baddbmm", "multiply", "padded sdpa")
     order: str = one_of("bhqs", "bqhs", "sqbh", "hsbq", "qshb")
     scale: str = one_of("scores", "query", "keys", "divide", "tensor", "per head")
-    cap: bool = one_of(False, False, True)
+    cap: bool = one_of(False, False, False, True)
     sink: bool = one_of(False, False, False, True)
     alibi: bool = one_of(False, False, False, True)
     mask: str = one_of("compare", "tril", "window", "padding", "bool input", "float input")
     hiding: str = one_of("masked_fill", "masked_fill_", "where", "add", "subtract")
-    fill: float = one_of(-math.inf, -1e9, -3e38)
-    softmax: str = one_of("softmax", "float64", "exp", "logsumexp", "log_softmax", "zeroed again")
-    selection: str = one_of("none", "none", "none", "given", "topk", "argsort", "sort")
-    scattering: str = one_of("true", "false", "additive")
-    miss: str | None = one_of(*[None] * 60, *MISSES)
+    hidden_by: str = one_of("-inf", "minimum")
+    softmax: str = one_of("softmax", "softmax", "wider", "exp", "logsumexp", "log_softmax", "zeroed again")
+    selection: str = one_of(*["none"] * 6, "given", "gathered", *RANKED)
+    scattering: str = one_of("true", "false", "additive", "counted")
+    routing: str = one_of("given", "topk", "renormalised")
+    expert_core: str = one_of(*["bmm"] * 4, *["fused"] * 4, "einsum", "sorted")
+    activation: str = one_of("silu", "gelu", "clamped")
+    shared_expert: bool = one_of(False, False, True)
+
+    # A finite number in place of the -inf that hides a key.
+    fill: float | None = hazard("algebra", *PENALTIES, weight=2, needs=_ATTENTION)
+    # A query that sees no key.
+    blind: bool = hazard("algebra", True, default=False, needs=_ATTENTION | {"mask": ("bool input", "float input")})
+    # What the keys that are not preferred lose, besides the mask.
+    penalty: float | None = hazard("algebra", *PENALTIES, weight=4, needs=_ATTENTION)
+    index_penalty: float | None = hazard(
+        "algebra", *PENALTIES, weight=2, needs=_INDEXER | {"subject": ("attention", "indexer")}
+    )
+    penalty_form: str = one_of(
+        "product", "one minus", "difference", "minus one", "distributed", "where", "masked_fill", "overwrite",
+        "triangle", "input",
+    )  # fmt: skip
+    penalty_type: str | None = one_of(None, None, None, None, *FLOATS, "int32")
+    preferred: str = one_of("half", "few", "last", "none")
+    key_bias: bool = one_of(False, True)
+    # How far a query sees, and the type and the origin of the positions that are compared.
+    bound: int | None = hazard("algebra", *BOUNDS, weight=3, needs=_ATTENTION)
+    bound_form: str = one_of("ahead", "behind", "end", "start", "shifted keys", "negated")
+    bound_is_input: bool = one_of(False, True)
+    position_type: str = hazard(
+        "algebra", "int32", "int32", "int16", "int8", "uint8", "bfloat16", "float16", default="int64", needs=_ATTENTION
+    )
+    origin: str | None = hazard("algebra", "top", "bottom", "large", needs=_ATTENTION)
+    # An input that is far from 1, and that the program scales back.
+    magnified: str | None = hazard(
+        "algebra", "q", "latent", "latent", "weight", "index_q", "index_keys", "hidden", "route_weights", weight=4,
+        needs={"precision": ("float16", "float16", "float16", "bfloat16", "float32")},
+        needs_for={
+            "q": _ATTENTION, "latent": _ATTENTION | {"form": EXPANDED}, "weight": _ATTENTION, "index_q": _INDEXER,
+            "index_keys": _INDEXER, "hidden": _EXPERTS, "route_weights": _EXPERTS | {"routing": ("given",)},
+        },
+    )  # fmt: skip
+    magnitude: float = one_of(8192, 3000, 2**-12)
+    restored: str = one_of("divide", "multiply", "tensor", "halves", "after the product")
+    # A constant that its type changes, as a scale or as the fill.
+    constant: tuple | None = hazard(
+        "algebra", (2.7, "int64"), (0.3, "int32"), (300, "uint8"), (0.3, "bool"), (1e-8, "float16"), (0.3, "bfloat16"),
+        (1.003, "bfloat16"), (-1e5, "float16"), (-1e4, "int8"), (-1e9, "int16"), (0.0, "float32"), (-0.5, "float64"),
+        weight=3, needs=_SPELT_OUT,
+    )  # fmt: skip
+    constant_form: str = one_of("cast", "full", "tensor", "product", "fill_")
+    constant_use: str = one_of("scores", "query", "latent", "fill", "bias", "index scores")
+    # A large number that is added to the scores and taken away again, or that cancels in a bias.
+    cancelling: str | None = hazard("algebra", "scores", "shift", "bias", "scaled bias", needs=_SPELT_OUT)
+    unit_axis: str | None = hazard(
+        "algebra", "latent", "nope", "value", "index_heads", "index_width", "top_k", "experts", "expert_width",
+        weight=2,
+        needs_for={"index_heads": _INDEXER, "index_width": _INDEXER, "experts": _EXPERTS, "expert_width": _EXPERTS},
+    )  # fmt: skip
+    # The up-projection as a chain of matrices, which meet at `rank`.
+    factorised: str | None = hazard(
+        "algebra", "keys", "values", "both", "thrice", weight=2, needs=_ATTENTION | {"form": EXPANDED}
+    )
+    # An operand with an axis of size 1, where the other has a real one.
+    broadcast: str | None = hazard(
+        "algebra", "q", "weight", "mask", "index_weights", "index_q", "route_weights",
+        needs_for={"index_weights": _INDEXER, "index_q": _INDEXER, "route_weights": _EXPERTS},
+    )  # fmt: skip
+
+    # Pairs of a name in `EFFECTS` and a seed, which chooses where it strikes.
+    effects: tuple = hazard("effects", *EFFECTS, weight=14, default=())
+    # The input that a second one is a view of. An effect then reads or writes the view.
+    alias: str | None = hazard(
+        "effects", "latents", "latents", "ropes", "weight", "q", "new", "positions", "visible", "index_keys", "hidden",
+        weight=4, needs={"buffers": ("two",), "write": IN_PLACE},
+        needs_for={"visible": {"mask": ("bool input",)}, "index_keys": _INDEXER, "hidden": _EXPERTS},
+    )  # fmt: skip
+    one_memory: str | None = hazard(
+        "effects", "side by side", "overlapping", needs=_ATTENTION | {"buffers": ("two",), "write": IN_PLACE}
+    )
+    # Rows of a cache that are written back into it, and how they are copied first.
+    moved: str | None = hazard(
+        "effects", "right", "left", "sequences", "new rows", weight=2,
+        needs=_ATTENTION | {"write": IN_PLACE[:6], "pages": (20, 3), "kernels": ("interpret", "reference")},
+    )  # fmt: skip
+    copy: str = one_of("clone", "clone", "to", "times one", "cat")
+    # The input that needs a gradient, and how that leaves the program.
+    learned: str | None = hazard(
+        "effects", "weight", "q", "new", "gate", "hidden", weight=2,
+        needs_for={"weight": _ATTENTION, "q": _ATTENTION, "new": _ATTENTION, "gate": _EXPERTS, "hidden": _EXPERTS},
+        needs={"outlet": ("returned", "add_", "copy_", "view", "detached")},
+    )  # fmt: skip
+    outlet: str = one_of(*["returned"] * 9, "add_")
+
+    bad_index: str | None = hazard(
+        "errors", "positions", "table", "indices", "expert_ids", weight=7,
+        needs_for={
+            "positions": _ATTENTION | {"write": INDEXED}, "table": _ATTENTION | {"write": PAGED},
+            "indices": _ATTENTION | {"selection": ("given", "gathered")},
+            "expert_ids": _EXPERTS | {"routing": ("given",)},
+        },
+    )  # fmt: skip
+    bad_value: str = one_of("size", "beyond", "minus one", "from the end", "below", "plus 2**32")
+
+    miss: str | None = hazard("near miss", *MISSES, weight=6, needs=_ATTENTION)
 
     def __repr__(self):
-        changed = (f"{f.name}={getattr(self, f.name)!r}" for f in fields(self) if getattr(self, f.name) != f.default)
-        return f"Program({', '.join(changed)})"
+        return f"Program({', '.join(f'{name}={value!r}' for name, value in self.changes.items())})"
+
+    @property
+    def changes(self):
+        return {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) != f.default}
+
+    @property
+    def kinds(self):
+        return sorted({f.metadata["kind"] for f in _HAZARDS if getattr(self, f.name) != f.default})
 
     @property
     def dtype(self):
-        return torch.float64 if self.double else torch.float32
+        return getattr(torch, self.precision)
+
+    @property
+    def hidden_score(self):
+        if self.fill is not None:
+            return within(self.fill, self.dtype)
+        return -math.inf if self.hidden_by == "-inf" else torch.finfo(self.dtype).min
 
     @property
     def start(self):
-        return 0 if self.write == "no cache" else self.past
+        return 0 if self.write == "no cache" else self.past + (self.pages - 3) * PAGE
 
     @property
     def capacity(self):
-        return self.start + self.queries if self.write in ("cat", "no cache") else 3 * PAGE
+        return self.start + self.queries if self.write in ("cat", "no cache") else self.pages * PAGE
+
+    @property
+    def keys(self):
+        return self.start + self.queries if self.read == "live" else self.capacity
 
     @property
     def uses_sdpa(self):
         return self.core.endswith("sdpa") and self.form in ("joined", "absorbed joined")
 
-    @property
-    def has_indexer(self):
-        """A sort of which nothing is cut off is only a sort."""
-        keys = self.start + self.queries if self.read == "live" else self.capacity
-        return self.selection == "topk" or (self.selection.endswith("sort") and keys > TOP_K)
 
-    @property
-    def changes_gathered_rows(self):
-        """The op can then not read the pool itself."""
-        rotates = self.rope and self.sharing.startswith("rotated") and self.form in ("joined", "split")
-        return bool(rotates and self.write in ("pages", "slots"))
-
-    @property
-    def must_lower(self):
-        is_recognisable = self.rope or (self.heads > 1 and self.write in IN_PLACE)
-        has_key_bias = self.projection in ("bias", "addmm") and self.form in ("joined", "split")
-        bias_matters = has_key_bias and not self.uses_sdpa and (self.cap or self.sink)
-        return bool(self.miss is None and is_recognisable and not bias_matters)
+_HAZARDS = [f for f in fields(Program) if "kind" in f.metadata]
 
 
-def inputs(p, seed=0):
-    generator = torch.Generator().manual_seed(seed)
-
-    def normal(*shape):
-        return torch.randn(shape, generator=generator, dtype=p.dtype)
-
-    def cache(width):
-        if p.write in ("pages", "slots"):
-            return normal(3 * p.batch + 2, PAGE, width)
-        rows = p.start if p.write == "cat" else p.capacity
-        return normal(*{"bsd": (p.batch, rows), "sbd": (rows, p.batch), "b1sd": (p.batch, 1, rows)}[p.layout], width)
-
-    outputs, positions = p.heads * (p.nope + p.value), p.start + torch.arange(p.queries)
-    own = (torch.arange(p.capacity) == positions[:, None]).expand(p.batch, -1, -1)
-    visible = (normal(*own.shape) > -0.5) & (torch.arange(p.capacity) <= positions[:, None]) | own
-    indices = torch.randint(p.start + p.queries, (p.batch, p.queries, TOP_K), generator=generator)
-    indices[..., 1] = positions
-    rank = 1 if p.projection == "rank one" else RANK
-    return {
-        "q": normal(p.batch, p.queries, p.heads, p.nope + p.rope),
-        "new": normal(p.batch, p.queries, p.latent + p.rope),
-        "latents": cache(p.latent), "ropes": cache(p.rope), "rows": cache(p.latent + p.rope),
-        "table": torch.randperm(3 * p.batch + 2, generator=generator)[2:].view(p.batch, 3).clone(),
-        "positions": positions,
-        "weight": normal(outputs, p.latent) / p.latent**0.5,
-        "bias": normal(outputs), "down": normal(rank, p.latent) / 4, "up": normal(outputs, rank),
-        "bytes": torch.randint(-127, 128, (outputs, p.latent), generator=generator, dtype=torch.int8),
-        "block scales": normal(outputs // 2, p.latent // 4) / 300,
-        "temperature": normal().abs() + 2, "per head": normal(p.heads), "angles": normal(p.capacity, p.rope),
-        "visible": visible, "additive": normal(*own.shape).masked_fill(~visible, p.fill),
-        "padding": torch.randint(p.start + 1, (p.batch,), generator=generator),
-        "indices": indices,
-        "index q": normal(p.batch, p.queries, INDEX_HEADS, INDEX_WIDTH),
-        "index weights": normal(p.batch, p.queries, INDEX_HEADS),
-        "index new": normal(p.batch, p.queries, INDEX_WIDTH), "index keys": cache(INDEX_WIDTH),
-    }  # fmt: skip
+def within(number, dtype):
+    """`masked_fill` and `full` refuse a number that their type cannot hold. A model then takes a smaller one."""
+    limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+    return number if abs(number) <= limits.max else math.copysign(limits.max // 4, number)
 
 
-class Layer:
-    """Tensors are `[batch, keys, ...]`, `[batch, heads, queries or keys, ...]` and `[batch, queries, keys]`."""
-
-    def __init__(self, program, tensors):
-        self.p, self.t, self.also_returned = program, tensors, []
-
-    def __call__(self):
-        p, t = self.p, self.t
-        latent, rope = self.cached_parts()
-        if p.miss == "rope of other keys":
-            rope = rope.roll(1, 1)
-        self.keys = latent.shape[1]
-        visible, additive = self.mask()
-        q = t["q"].transpose(1, 2)
-        if p.scale == "query":
-            q = q * SCALE
-        pairs, values = self.operands(q[..., : p.nope], q[..., p.nope :], latent, rope)
-        if p.miss == "cache cleared before attention":
-            latent.zero_()
-        if p.miss == "weight changed before attention":
-            t["weight"].mul_(2)
-        out = (
-            self.sdpa(*pairs[0], values, visible, additive)
-            if p.uses_sdpa
-            else self.spelt_out(pairs, values, visible, additive)
-        )
-        if p.miss == "cache cleared after attention":
-            latent.zero_()
-        if p.form.startswith("absorbed"):
-            out = torch.einsum("bhqc,hvc->bqhv", out, self.weights()[1])
-        return out, self.also_returned
-
-    def cached_parts(self):
-        p, t = self.p, self.t
-        if p.buffers == "two":
-            latent, rope = t["new"].split([p.latent, p.rope], -1)
-            return self.cached(t["latents"], latent), self.cached(t["ropes"], rope) if p.rope else None
-        rows = self.cached(t["rows"], t["new"])
-        if p.buffers == "rope first":
-            return rows[..., p.rope :], rows[..., : p.rope]
-        return rows.split([p.latent, p.rope], -1)
-
-    def cached(self, buffer, new):
-        p, positions = self.p, self.t["positions"]
-        if p.write == "no cache":
-            return new
-        if p.write in ("pages", "slots"):
-            rows = self.paged(buffer, new)
-        else:
-            rows = buffer.transpose(0, 1) if p.layout == "sbd" else buffer[:, 0] if p.layout == "b1sd" else buffer
-            earlier = rows.clone() if p.miss == "write after read" else None
-            if p.miss == "write accumulates" and p.write in IN_PLACE:
-                rows.index_add_(1, positions, new)
-            elif p.miss == "write skips a column" and p.write in IN_PLACE:
-                rows[:, positions, 1:] = new[..., 1:]
-            elif p.write == "slice":
-                rows[:, p.start : p.start + p.queries] = new
-            elif p.write == "narrow":
-                rows.narrow(1, p.start, p.queries).copy_(new)
-            elif p.write == "index_copy_":
-                rows.index_copy_(1, positions, new)
-            elif p.write == "index_put_":
-                rows[:, positions] = new
-            elif p.write == "by sequence":
-                rows[torch.arange(p.batch)[:, None], positions.expand(p.batch, -1)] = new
-            elif p.write == "scatter_":
-                rows.scatter_(1, positions[None, :, None].expand_as(new), new)
-            else:
-                rows = torch.cat([rows, new], 1) if p.write == "cat" else rows.index_copy(1, positions, new)
-                self.also_returned.append(rows)
-            if earlier is not None and p.write != "cat":
-                rows = earlier
-        return rows[:, : p.start + p.queries] if p.read == "live" else rows
-
-    def paged(self, pool, new):
-        table, positions = self.t["table"], self.t["positions"]
-        pages, offsets = table[:, positions // PAGE], positions % PAGE
-        if self.p.write == "pages":
-            pool[pages, offsets] = new
-            return pool[table].flatten(1, 2)
-        slots = pool.flatten(0, 1)
-        slots.index_copy_(0, (pages * PAGE + offsets).flatten(), new.flatten(0, 1))
-        return slots[(table[..., None] * PAGE + torch.arange(PAGE)).flatten(1)]
-
-    def mask(self):
-        p, t = self.p, self.t
-        keys, positions = torch.arange(self.keys), t["positions"][:, None]
-        visible, additive = keys <= positions, None
-        if p.mask == "tril":
-            visible = torch.ones(p.queries, self.keys, dtype=torch.bool).tril(p.start)
-        elif p.mask == "window":
-            visible = visible & (positions - keys < 3)
-        elif p.mask == "padding":
-            visible = visible & ~(keys < t["padding"][:, None, None])
-        elif p.mask == "bool input":
-            visible = t["visible"][..., : self.keys]
-        elif p.mask == "float input" and p.selection == "none":
-            visible, additive = None, t["additive"][:, None, :, : self.keys]
-        if p.miss == "mask reversed" and visible is not None and p.selection == "none":
-            visible = visible.flip(-1)
-        if p.selection != "none":
-            indices, shape = self.select(visible), (p.batch, p.queries, self.keys)
-            if p.miss == "selection inverted":
-                chosen = torch.ones(shape, dtype=torch.bool).scatter(-1, indices, False)
-                visible = visible & chosen | (keys == positions)
-            elif p.scattering == "additive":
-                additive = torch.full(shape, -math.inf, dtype=p.dtype).scatter_(-1, indices, 0)[:, None]
-            elif p.scattering == "true":
-                visible = visible & torch.zeros(shape, dtype=torch.bool).scatter_(-1, indices, True)
-            else:
-                visible = ~(torch.ones(shape, dtype=torch.bool).scatter(-1, indices, False) | ~visible)
-        if p.alibi and p.selection == "none":
-            slopes = t["per head"][None, :, None, None] * (keys - positions)
-            additive = slopes if additive is None else additive + slopes
-        return None if visible is None else visible.expand(p.batch, -1, -1)[:, None], additive
-
-    def select(self, visible):
-        p, t = self.p, self.t
-        if p.selection == "given":
-            return t["indices"]
-        keys, k = self.cached(t["index keys"], t["index new"]), min(TOP_K, self.keys)
-        activation = F.gelu if p.miss == "gelu in the indexer" else F.relu
-        if p.core == "matmul":
-            scores = (t["index weights"][:, :, None] @ activation(t["index q"] @ keys.mT[:, None])).squeeze(2)
-        else:
-            products = torch.einsum("bqhd,bsd->bqhs", t["index q"], keys)
-            scores = (activation(products * SCALE) * t["index weights"][..., None]).sum(2)
-        smallest = p.miss == "smallest scores"
-        scores = scores.masked_fill(~visible, math.inf if smallest else p.fill)
-        if p.selection == "topk":
-            best, indices = scores.topk(k, largest=not smallest)
-        elif p.selection == "sort":
-            best, indices = (part[..., :k] for part in scores.sort(dim=-1, descending=not smallest, stable=True))
-        else:
-            best, indices = None, scores.argsort(-1, descending=not smallest)[..., :k]
-        if p.miss == "selection returned":
-            self.also_returned += [indices[..., 0] + 0, best]
-        return indices[..., :1] if p.miss == "selection by place" else indices
-
-    def weights(self):
-        p = self.p
-        return self.t["weight"].view(p.heads, -1, p.latent).split([p.nope, p.value], 1)
-
-    def project(self, latent):
-        """Keys without their rope part, and values."""
-        p, t = self.p, self.t
-        weight, kind = t["weight"], p.projection
-        if kind == "separate":
-            return [torch.einsum("bsc,hdc->bhsd", latent, part) for part in self.weights()]
-        if kind == "blocks":
-            scales = t["block scales"].repeat_interleave(2, 0).repeat_interleave(4, 1)
-            out = F.linear(latent, t["bytes"].to(p.dtype) * scales)
-        elif kind == "scaled rows":
-            out = F.linear(latent, t["bytes"].to(p.dtype)) * (t["bias"] / 300)
-        elif kind == "addmm":
-            out = torch.addmm(t["bias"], latent.flatten(0, 1), weight.T, beta=0.5, alpha=2).view(p.batch, self.keys, -1)
-        elif kind == "matmul":
-            out = latent @ weight.T
-        elif kind == "einsum":
-            out = torch.einsum("oc,bsc->sob", weight, latent).permute(2, 0, 1)
-        elif kind == "tensordot":
-            out = torch.tensordot(latent, weight, ([2], [1]))
-        else:
-            out = F.linear(
-                latent * 1.5 if kind == "scaled latent" else latent, weight, t["bias"] if kind == "bias" else None
-            )
-        if kind in ("lora", "rank one", "dora") or "adapter " in f"{p.miss} ":
-            low = F.linear(latent.flip(1) if p.miss == "adapter of other rows" else latent, t["down"])
-            adapted = F.linear(low.tanh() if p.miss == "nonlinear adapter" else low, t["up"]) * 0.5
-            if p.miss == "adapter on the values alone":
-                return self.split(out)[0], self.split(out + adapted)[1]
-            gain = t["bias"] / (weight + 0.5 * t["up"] @ t["down"]).norm(dim=1) if kind == "dora" else None
-            out = out + adapted if gain is None else out + ((gain - 1) * out + gain * adapted)
-        by_key = torch.arange(self.keys)[:, None] * 0.1
-        if p.miss == "nonlinear up-projection":
-            out = F.silu(out)
-        elif p.miss == "rounded up-projection":
-            out = out.bfloat16().to(p.dtype)
-        elif p.miss == "up-projection scaled by key":
-            out = out * by_key
-        elif p.miss == "bias by key":
-            out = out + by_key
-        return self.split(out)
-
-    def split(self, projected):
-        return projected.unflatten(-1, (self.p.heads, -1)).transpose(1, 2).split([self.p.nope, self.p.value], -1)
-
-    def per_head(self, rope):
-        p, rope = self.p, rope[:, None]
-        if p.sharing == "repeat":
-            rope = rope.repeat(1, p.heads, 1, 1)
-        elif p.sharing == "repeat_interleave":
-            rope = rope.repeat_interleave(p.heads, 1)
-        else:
-            rope = rope.expand(-1, p.heads, -1, -1)
-        if p.sharing.startswith("rotated"):
-            angles = self.t["angles"][: self.keys]
-            if p.sharing == "rotated halves":
-                turned = torch.cat([-rope[..., p.rope // 2 :], rope[..., : p.rope // 2]], -1)
-            else:
-                turned = torch.stack([-rope[..., 1::2], rope[..., ::2]], -1).flatten(-2)
-            rope = rope * angles.cos() + turned * angles.sin()
-        return rope * self.t["per head"][:, None, None] if p.miss == "rope per head" else rope
-
-    def join(self, content, rope):
-        if self.p.joining == "fill":
-            whole = content.new_empty(*content.shape[:-1], content.shape[-1] + self.p.rope)
-            whole[..., content.shape[-1] :] = rope
-            whole[..., : content.shape[-1]] = content
-            return whole
-        return torch.cat([rope, content] if self.p.joining == "rope first" else [content, rope], -1)
-
-    def operands(self, q, q_rope, latent, rope):
-        """The pairs of queries and keys whose products add up to the scores, and the values."""
-        p = self.p
-        if p.form in ("joined", "split"):
-            keys, values = self.project(latent)
-            rope = self.per_head(rope) if p.rope else None
-        else:
-            keys = values = latent[:, None]
-            rope = rope[:, None] if p.rope else None
-            q = q if p.form == "one einsum" else torch.einsum("bhqd,hdc->bhqc", q, self.weights()[0])
-            values = self.project(latent)[1] if p.form == "keys absorbed" else values
-        if p.miss == "values of other keys":
-            values = values.flip(2)
-        elif p.miss == "keys of other sequences":
-            keys = keys.roll(1, 0)
-        elif p.miss == "heads swapped":
-            values = values.flip(1)
-        elif p.miss == "key overwritten":
-            keys = keys.clone()
-            keys[:, :, 0] = 1
-        pairs = [(q, keys), (q_rope, rope)] if p.rope else [(q, keys)]
-        if p.rope and p.form.endswith("joined"):
-            pairs = [(self.join(q, q_rope), self.join(keys, rope))]
-        return [(q, keys * SCALE if p.scale == "keys" else keys) for q, keys in pairs], values
-
-    def sdpa(self, q, keys, values, visible, additive):
-        p, width = self.p, values.shape[-1]
-        mask = (
-            visible if additive is None else additive if visible is None else additive.masked_fill(~visible, -math.inf)
-        )
-        if p.core == "padded sdpa" and width < q.shape[-1]:
-            values = F.pad(values, (0, q.shape[-1] - width), value=float(p.miss == "values padded with 1"))
-        out = F.scaled_dot_product_attention(
-            q, keys, values, mask, scale=None if p.scale == "query" else SCALE, enable_gqa=True
-        )
-        return out if p.miss == "values padded with 1" and not p.form.startswith("absorbed") else out[..., :width]
-
-    def product(self, left, right):
-        """`left @ right`, for `[batch, heads or 1, ...]`."""
-        p = self.p
-        if p.core in ("bmm", "baddbmm"):
-            left, right = left.flatten(0, 1), right.expand(-1, p.heads, -1, -1).flatten(0, 1)
-            unread = left.new_full((1, 1, 1), math.nan)
-            out = torch.bmm(left, right) if p.core == "bmm" else torch.baddbmm(unread, left, right, beta=0)
-            return out.view(p.batch, p.heads, p.queries, -1)
-        if p.core == "multiply":
-            return (left[..., None] * right[:, :, None]).sum(-2)
-        if p.core == "einsum":
-            out = torch.einsum(f"bhqd,bhds->{p.order}", left, right)
-            return out.permute([p.order.index(axis) for axis in "bhqs"])
-        return left @ right
-
-    def spelt_out(self, pairs, values, visible, additive):
-        p, t = self.p, self.t
-        (q, keys), *rest = pairs
-        if p.form == "one einsum":
-            scores = torch.einsum("bhqd,bsc,hdc->bhqs", q, keys[:, 0], self.weights()[0])
-        else:
-            scores = self.product(q, keys.mT)
-        for other_q, other_keys in rest:
-            scores = scores + self.product(other_q, other_keys.mT)
-        if p.miss == "query changed after scores":
-            t["q"].zero_()
-        scores = self.masked(self.scaled(scores), visible, additive)
-        if p.miss == "mask changed after use":
-            t["visible"].fill_(True)
-            t["additive"].zero_()
-        weights = self.normalised(scores, visible)
-        if p.form == "one einsum":
-            return torch.einsum("bhqs,bsc,hvc->bqhv", weights, values[:, 0], self.weights()[1])
-        return self.product(weights, values)
-
-    def scaled(self, scores):
-        p, t = self.p, self.t
-        if p.scale == "scores":
-            scores = SCALE * scores
-        elif p.scale == "divide":
-            scores = scores / math.sqrt(p.nope + p.rope)
-        elif p.scale == "tensor":
-            scores = scores / t["temperature"]
-        elif p.scale == "per head":
-            scores = t["per head"][:, None, None] * scores
-        if p.miss == "squared scores":
-            scores = scores * scores * 0.1
-        elif p.miss == "scores scaled by key":
-            scores = scores * torch.linspace(0, 1, self.keys)
-        elif p.miss == "negated scores":
-            scores = -scores
-        return CAP * torch.tanh(scores / CAP) if p.cap else scores
-
-    def masked(self, scores, visible, additive):
-        p = self.p
-        fill = -2.0 if p.miss == "finite fill" else p.fill
-        if additive is not None:
-            scores = scores + additive
-        if visible is None:
-            pass
-        elif p.hiding == "where":
-            scores = torch.where(visible, scores, fill)
-        elif p.hiding == "add":
-            scores += torch.zeros(visible.shape, dtype=p.dtype).masked_fill(~visible, fill)
-        elif p.hiding == "subtract":
-            scores = scores - (1 - visible.to(p.dtype)) * min(-fill, 1e30)
-        else:
-            scores = (
-                scores.masked_fill(~visible, fill)
-                if p.hiding == "masked_fill"
-                else scores.masked_fill_(visible == 0, fill)
-            )
-        if p.miss == "cap after mask":
-            return scores.tanh()
-        return scores / self.t["temperature"] if p.miss == "scale after mask" else scores
-
-    def normalised(self, scores, visible):
-        p = self.p
-        # Over other axes a whole run may be hidden, where eager gives NaN or an average.
-        dim = {"softmax over queries": -2, "softmax over heads": 1}.get(p.miss, -1)
-        if p.sink:
-            scores = torch.cat([scores, self.t["per head"][:, None, None].expand(p.batch, -1, p.queries, 1)], -1)
-        if p.miss == "shift by key":
-            scores = scores - torch.linspace(0, 2, scores.shape[-1])
-        if p.softmax == "exp" or p.miss == "normalised over another axis":
-            powers = (scores - scores.max(dim, keepdim=True).values).exp()
-            weights = powers / powers.sum(1 if p.miss == "normalised over another axis" else dim, keepdim=True)
-        elif p.softmax == "logsumexp":
-            weights = torch.exp(scores - scores.logsumexp(dim).unsqueeze(dim))
-        elif p.softmax == "log_softmax":
-            weights = scores.log_softmax(dim).exp()
-        else:
-            weights = F.softmax(scores, dim, dtype=torch.float64 if p.softmax == "float64" else None).to(p.dtype)
-        weights = weights[..., :-1] if p.sink else weights
-        if p.softmax == "zeroed again" and visible is not None and p.hiding != "subtract":
-            weights = weights.masked_fill(~visible, 0)
-        if p.miss == "weights zeroed":
-            weights = weights.masked_fill(torch.arange(self.keys) == 0, 0)
-        elif p.miss == "weights scaled by key":
-            weights = weights * torch.linspace(0, 1, self.keys)
-        elif p.miss == "weights returned":
-            self.also_returned.append(weights)
-        return weights
+def draw(seed, attempt=0):
+    """A further `attempt` gives another program, for a seed whose first is one that eager cannot run."""
+    sizes, rng = random.Random(f"sizes {seed // SEEDS_OF_ONE_SIZE}"), random.Random(f"{seed} {attempt}")
+    spellings = [f for f in fields(Program) if "choices" in f.metadata]
+    chosen = {f.name: (sizes if "size" in f.metadata else rng).choice(f.metadata["choices"]) for f in spellings}
+    count, effects = rng.choice((0, 1, 1, 1, 2, 2, 3)), []
+    for each in rng.choices(_HAZARDS, [f.metadata["weight"] for f in _HAZARDS], k=count):
+        chosen[each.name] = choice = rng.choice(each.metadata["hazards"])
+        for name, allowed in (each.metadata["needs"] | each.metadata["needs_for"].get(choice, {})).items():
+            chosen[name] = rng.choice(allowed)
+        if each.name in ("effects", "alias"):
+            effects.append((choice if each.name == "effects" else rng.choice(ON_ALIASES), rng.randrange(10**6)))
+    chosen["effects"] = tuple(effects)
+    if chosen.get("unit_axis"):
+        chosen[chosen["unit_axis"]] = 1
+    if chosen["subject"] == "indexer" and chosen["selection"] not in RANKED:
+        chosen["selection"] = rng.choice(RANKED)
+    if chosen["precision"] == "float64":
+        chosen["kernels"] = "reference"
+    # Effects go into the recording, which has its sizes written out.
+    chosen["dynamic"] &= not effects
+    chosen["dynamo"] |= chosen["dynamic"]
+    return Program(**chosen)
