@@ -33,6 +33,7 @@ __all__ = [
 
 CHECKPOINT = tag_activation_checkpoint
 ENTER_AUTOCAST, EXIT_AUTOCAST = torch.amp._enter_autocast, torch.amp._exit_autocast
+GET_DATA = torch._C._autograd._get_data_attr  # Dynamo's spelling of `.data`
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
 # The calls with which Dynamo enters and leaves a `vmap`.
 VMAP_STATE = (
@@ -135,6 +136,11 @@ def inner_tensors(value: Any) -> dict[str, Any]:
     """Those that a tensor subclass wraps, by attribute."""
     names = value.__tensor_flatten__()[0] if is_traceable_wrapper_subclass(value) else ()
     return {name: getattr(value, name) for name in names}
+
+
+def has_new_history(example: torch.Tensor) -> bool:
+    """Whether autograd recorded a write to this input of Dynamo's. The history that it came with is an `Error` node."""
+    return example.grad_fn is not None and example._version > 0 and type(example.grad_fn).__name__ != "Error"
 
 
 def is_batched(value: Any) -> bool:

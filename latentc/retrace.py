@@ -14,15 +14,26 @@ from torch.fx.traceback import preserve_node_meta
 from .ir import torch_internals as internals
 from .ir.source import note_module
 
+aten = torch.ops.aten
+_DROPOUTS = (torch.nn.functional.dropout, torch.dropout, aten.dropout, aten.dropout.default)
+_VIEWS_IN_PLACE = frozenset({
+    "t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_", "as_strided_", "set_", "resize_",
+    "resize_as_",
+})  # fmt: skip
+
 
 class _ForInference(PropagateUnbackedSymInts):
     """Runs Dynamo's graph under the tracer, without gradients."""
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
+        self._inputs = {id(argument) for argument in args}
         with contextlib.ExitStack() as self._regions:
             return super().run(*args, **kwargs)
 
     def run_node(self, node: fx.Node) -> Any:
+        # Dynamo's own trace has changed the example already, so its first shape is lost.
+        if _changes_view(node) and id(self.env[node.all_input_nodes[0]]) in self._inputs:
+            raise NotImplementedError(f"{_name_of(node)} changes the shape or the memory of an input")
         result, example = super().run_node(node), node.meta.get("example_value")
         # The passes build on the traced types, so a wrong one would be a wrong answer.
         if isinstance(result, torch.Tensor) and isinstance(example, torch.Tensor) and result.dtype != example.dtype:
@@ -32,6 +43,11 @@ class _ForInference(PropagateUnbackedSymInts):
     def call_function(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if target is internals.SET_GRAD_ENABLED:
             return None
+        if target is internals.GET_DATA:
+            return args[0].detach()
+        # Eager returns the argument itself, and a later write goes to both. Traced, it would be a copy.
+        if target in _DROPOUTS and _drops_nothing(*args, **kwargs):
+            return args[0] if args else kwargs["input"]
         if target is internals.CHECKPOINT:
             return type(self)(args[0]).run(*args[1:])
         # The tracer would record these two without running them, and so trace the region in the wrong types.
@@ -44,6 +60,18 @@ class _ForInference(PropagateUnbackedSymInts):
         if getattr(target, "__name__", "").startswith("set_autocast"):
             raise NotImplementedError(f"the trace would lose {target.__name__}; use torch.autocast")
         return super().call_function(target, args, kwargs)
+
+
+def _drops_nothing(input: Any, p: Any = 0.5, training: Any = True, inplace: Any = False, train: Any = True) -> bool:
+    return training is False or train is False or (isinstance(p, (int, float)) and p == 0)
+
+
+def _name_of(node: fx.Node) -> str:
+    return getattr(node.target, "__name__", str(node.target)).partition(".")[0]
+
+
+def _changes_view(node: fx.Node) -> bool:
+    return node.op.startswith("call") and _name_of(node) in _VIEWS_IN_PLACE
 
 
 @dataclass(frozen=True)
@@ -103,8 +131,11 @@ def example_inputs(module: fx.GraphModule) -> list[Any]:
 
 
 def needs_gradients(module: fx.GraphModule) -> bool:
-    results = (node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes)
-    return any(isinstance(result, torch.Tensor) and result.grad_fn is not None for result in results)
+    """Whether a gradient can flow back into the graph, from a result or from an input that it writes."""
+    examples = [node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes]
+    results = (leaf for leaf in internals.tree_leaves(examples) if isinstance(leaf, torch.Tensor))
+    inputs = (example for example in example_inputs(module) if isinstance(example, torch.Tensor))
+    return any(result.grad_fn is not None for result in results) or any(map(internals.has_new_history, inputs))
 
 
 def retrace(module: fx.GraphModule) -> fx.GraphModule:
@@ -121,17 +152,34 @@ def _tidy(traced: fx.GraphModule, originals: Sequence[fx.Node]) -> None:
     graph = traced.graph
     for node, original in zip(graph.find_nodes(op="placeholder"), originals, strict=True):
         node.name = node.target = original.name
-    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.detach_.default):
+    for node in graph.find_nodes(op="call_function", target=aten.detach_.default):
         node.replace_all_uses_with(node.args[0])
         graph.erase_node(node)
     for node in graph.nodes:
         note_module(node)
+        if torch.Tag.inplace_view in getattr(node.target, "tags", ()):
+            _make_a_view(node)
     for node in graph.find_nodes(op="get_attr"):
         constant = getattr(traced, node.target)
         if internals.is_fake(constant):
             raise NotImplementedError("a transform such as torch.func.jvp hides some of its tensors from the trace")
         if type(constant) is torch.Tensor and constant.numel() == 1 and not constant.is_meta:
             node.meta["literal"] = constant.item()
+
+
+def _make_a_view(node: fx.Node) -> None:
+    """`t_` becomes `t`, and so on. That changes nothing, as the tracer hangs the tensor's later uses on this node."""
+    name, _, overload = node.target.__name__.partition(".")  # type: ignore[union-attr]
+    args, kwargs = node.args, node.kwargs
+    if node.target is aten.set_.source_Tensor:
+        target, args, kwargs = aten.alias.default, (node.all_input_nodes[-1],), {}
+    elif name.startswith(("set_", "resize_")):
+        raise NotImplementedError(f"{name} gives a tensor other memory")
+    else:
+        target = getattr(getattr(aten, name[:-1]), "int" if name == "transpose_" else overload)
+    with node.graph.inserting_before(node):
+        node.replace_all_uses_with(node.graph.call_function(target, args, kwargs), propagate_meta=True)
+    node.graph.erase_node(node)
 
 
 def _spell_out(node: fx.Node, constant: torch.Tensor) -> None:
@@ -142,7 +190,7 @@ def _spell_out(node: fx.Node, constant: torch.Tensor) -> None:
         values = graph.call_function(torch.tensor, (constant.tolist(),), kind)
         shaped = graph.call_function(torch.reshape, (values, tuple(constant.shape)))
     for user in node.replace_all_uses_with(shaped):
-        if user.target is torch.ops.aten.lift_fresh_copy.default:
+        if user.target is aten.lift_fresh_copy.default:
             user.replace_all_uses_with(shaped)
             graph.erase_node(user)
     graph.erase_node(node)

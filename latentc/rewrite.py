@@ -72,7 +72,7 @@ def _run_passes(
         if dump is not None:
             dump.graph("traced", traced.graph)
         after_each = dump.graph if dump else None
-        for declined in run_passes(traced.graph, options.passes, options.disable, after_each).declined:
+        for declined in run_passes(traced.graph, options.passes, options.disable, after_each, options.check).declined:
             # A sparse attention over an expanded cache is lowered too, and what it stores is the model's own choice.
             if declined.what == "cache" and not options.strict:
                 report.notes += {str(declined)} - set(report.notes)

@@ -8,7 +8,7 @@ from ..ir import CacheSlots
 from ..ir.op import named_arguments
 from ..ir.verifier import nodes_of
 from .builder import Builder
-from .graph import Writes, aten
+from .graph import Writes, aten, is_returned
 from .manager import Context
 
 
@@ -20,7 +20,12 @@ def batch_slots(graph: fx.Graph, context: Context) -> None:
         counters = given.pop("offsets")
         if len(counters) == 1 and counters[0].op == "placeholder" and not writes.to(given["positions"]):
             unchanged = not any(writer < node for writer in writes.to(counters[0]))
-            if unchanged and all(user.target is aten.select.int and user.args[1:] == (0, 0) for user in node.users):
+            is_private = not writes.to(node) and not is_returned(node)
+            if (
+                unchanged
+                and is_private
+                and all(user.target is aten.select.int and user.args[1:] == (0, 0) for user in node.users)
+            ):
                 alike[tuple(given.items())].append(node)
     for layers in alike.values():
         counters = [named_arguments(node)["offsets"][0] for node in layers]

@@ -12,7 +12,8 @@ from torch import fx
 from ..ir import Op, sizes
 from ..ir import torch_internals as internals
 from ..ir.sizes import expression
-from .graph import Decline, aliases, aten, fake_mode_of, is_size, is_tensor, number, shape, value
+from .effects import aliases, is_pure, may_write, note_moved_memory, storages
+from .nodes import Decline, aten, fake_mode_of, is_size, is_tensor, notes_of, number, schema_of, shape, value
 
 _SIZE_OPERATORS: dict[Any, Callable[[Any, Any], Any]] = {
     sympy.Add: operator.add,
@@ -72,10 +73,31 @@ class Builder:
             dense = self.contiguous(self.permute(new, order))
             new = self.permute(dense, [order.index(dim) for dim in range(len(order))])
         views = [node for node in aliases(old) if old < node]
+        users = {user for view in (old, *views) for user in view.users}
         old.replace_all_uses_with(new)
         # The analyses know memory by the fake values, so the views of `old` must now be views of `new`.
         for view in views:
             view.meta["val"] = self._evaluate(view.target, *fx.map_arg((view.args, view.kwargs), value))
+        if any(map(may_write, users)):
+            note_moved_memory(self.graph)
+        if not _same_layout(value(new), value(old)):
+            for user in sorted(users.difference(views)):
+                self._keep_a_copy(user, new)
+
+    def _keep_a_copy(self, node: fx.Node, dense: fx.Node) -> None:
+        """`contiguous` and `reshape` copy a tensor with gaps, but may view the dense one that has taken its place."""
+        if not (is_tensor(node) and is_pure(node) and schema_of(node) and schema_of(node).returns[0].alias_info):
+            return
+        before, node.meta["val"] = (
+            value(node),
+            self._evaluate(node.target, *fx.map_arg((node.args, node.kwargs), value)),
+        )
+        if storages(node) != storages(dense):
+            node.meta["val"] = before
+            return
+        copy = Builder(node.next).clone(node)
+        node.replace_all_uses_with(copy, lambda user: user is not copy)
+        copy.meta["val"] = before
 
     def _evaluate(self, target: Any, args: Any, kwargs: Any) -> Any:
         with self._fake_mode, torch.no_grad(), internals.symbolic_kernels():
@@ -100,7 +122,7 @@ class Builder:
 
 
 def _size_inputs(graph: fx.Graph) -> dict[sympy.Expr, fx.Node]:
-    notes = next(iter(graph.nodes)).meta
+    notes = notes_of(graph)
     if "size_inputs" not in notes:
         notes["size_inputs"] = {number(node): node for node in graph.find_nodes(op="placeholder") if is_size(node)}
     return notes["size_inputs"]

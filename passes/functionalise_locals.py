@@ -3,7 +3,8 @@
 from torch import fx
 
 from .builder import Builder
-from .graph import aliases, aten, is_pure, op_name
+from .graph import aten, is_unseen_after, op_name
+from .index_errors import SCATTERS, keep_index_errors
 from .manager import Context
 
 _ARITHMETIC = ("add", "sub", "mul", "div", "neg", "relu", "tanh", "exp", "clamp", "clamp_min", "tril", "triu")
@@ -13,10 +14,11 @@ _OUT_OF_PLACE |= {"__iand__": "__and__", "__ior__": "__or__"}
 
 
 def functionalise_locals(graph: fx.Graph, context: Context) -> None:
-    for node in [node for node in graph.nodes if op_name(node) in _OUT_OF_PLACE]:
-        earlier = [alias for alias in aliases(node) if alias < node]
-        if not is_pure(earlier[0]) or any(node < user for alias in earlier for user in alias.users):
+    # Last first, so that a chain of them is not evaluated again for each link.
+    for node in [node for node in reversed(graph.nodes) if op_name(node) in _OUT_OF_PLACE]:
+        if not is_unseen_after(node):
             continue
         build = Builder(node)
         build.replace(node, build.call(getattr(aten, _OUT_OF_PLACE[op_name(node)]), *node.args, **node.kwargs))
         graph.erase_node(node)
+    keep_index_errors(graph, SCATTERS)

@@ -9,6 +9,7 @@ from torch import fx
 from ..ir.source import module_of, place_of
 from ..ir.verifier import VerificationError, verify
 from .graph import Decline, remove_dead_code
+from .index_errors import LOOKUPS, SCATTERS, keep_index_errors, settle_checks
 
 # Ends the traceback of a pass that raised, which tells it from a graph that could not be traced.
 CRASH_NOTE = "latentc crashed in the pass"
@@ -53,14 +54,17 @@ def run_passes(
     passes: Sequence[Pass],
     disable: Collection[str] = (),
     after_each: Callable[[str, fx.Graph], None] | None = None,
+    checked: bool = False,
 ) -> Context:
+    """With `checked`, an index that eager rejects is an error on any device."""
     context = Context()
+    _clean_up(graph, checked, LOOKUPS | SCATTERS)
     for rewrite in passes:
         if rewrite.__name__ in disable:
             continue
         try:
             rewrite(graph, context)
-            remove_dead_code(graph)
+            _clean_up(graph, checked, LOOKUPS)
         except Exception as error:
             error.add_note(f"{CRASH_NOTE} {rewrite.__name__}")
             raise
@@ -71,3 +75,9 @@ def run_passes(
         except VerificationError as error:
             raise VerificationError(f"after {rewrite.__name__}: {error}") from None
     return context
+
+
+def _clean_up(graph: fx.Graph, checked: bool, indexing: frozenset[str]) -> None:
+    keep_index_errors(graph, indexing)
+    settle_checks(graph, checked)
+    remove_dead_code(graph)

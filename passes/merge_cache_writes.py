@@ -1,5 +1,7 @@
 """Joins the write of a latent and the write of its rope part, which share their slots, into one `kv_update`."""
 
+from typing import Any
+
 from torch import fx
 
 from ..ir import KvUpdate
@@ -7,7 +9,7 @@ from ..ir.attention import Attention
 from ..ir.op import named_arguments
 from ..ir.verifier import nodes_of
 from .builder import Builder
-from .graph import Writes, aliases, shape, storages
+from .graph import Writes, shape
 from .manager import Context
 
 
@@ -27,21 +29,21 @@ def merge_cache_writes(graph: fx.Graph, context: Context) -> None:
 def _merge(latent_node: fx.Node, rope_node: fx.Node, writes: Writes) -> bool:
     latent, rope = named_arguments(latent_node), named_arguments(rope_node)
     first, last = sorted((latent_node, rope_node))
-    delayed = named_arguments(first)
-    views = aliases(delayed["latent_cache"])
+    delayed = named_arguments(first)["latent_cache"]
     if (
-        any(given["rope"] is not None or given.get("cache_format", "plain") != "plain" for given in (latent, rope))
+        not (_is_plain(latent) and _is_plain(rope))
         or latent["slot_mapping"] is not rope["slot_mapping"]
         or shape(latent["latent_cache"])[:-1] != shape(rope["latent_cache"])[:-1]
-        # Writes to one buffer might overlap, and then their order matters.
-        or storages(latent["latent_cache"]) == storages(rope["latent_cache"])
-        or any(first < user < last and user not in views for view in views for user in view.users)
-        or any(writes.between(delayed[name], first, last) for name in ("latent", "slot_mapping"))
-        or any(writes.between(view, first, last) for view in views[:1])
-        or storages(delayed["latent_cache"]) == storages(named_arguments(last)["latent"])
+        # The order of writes to one buffer matters, and so it does if the second stores what the first wrote.
+        or any(writes.may_overlap(delayed, source) for source in last.all_input_nodes)
+        or not writes.can_delay(first, last)
     ):
         return False
     Builder(last).op(KvUpdate, **latent | {"rope_cache": rope["latent_cache"], "rope": rope["latent"]})
     for node in (first, last):
         node.graph.erase_node(node)
     return True
+
+
+def _is_plain(given: dict[str, Any]) -> bool:
+    return given["rope"] is None and given.get("cache_format", "plain") == "plain" and not given.get("latent_formula")

@@ -15,7 +15,7 @@ from .analysis.cache_writes import RowWrite, parse_write
 from .analysis.materialise import Materialiser
 from .analysis.tracer import Tracer
 from .analysis.views import COPIES
-from .graph import Decline, Writes, aliases, arguments, is_tensor, op_name, shape, storages, value
+from .graph import Decline, Writes, arguments, is_returned, is_tensor, maker, op_name, shape, storages, value
 from .manager import Context
 
 CACHE_ARGUMENTS = ("latent_cache", "rope_cache", "value_cache", "key_cache")
@@ -39,13 +39,13 @@ def _cache_writes(graph: fx.Graph, writes: Writes) -> Iterator[tuple[fx.Node, st
         group = "indexer" if op_class(reader) is IndexerTopk else "attention"
         for name, cache in named_arguments(reader).items():
             if name in CACHE_ARGUMENTS and cache is not None:
-                yield from ((node, group) for node in writes.to(cache) if op_class(node) is None and _is_kept(node))
+                own = (node for node in writes.declared_to(cache) if op_class(node) is None)
+                yield from ((node, group) for node in own if _is_kept(cache))
 
 
-def _is_kept(write: fx.Node) -> bool:
-    """Whether the written tensor outlives the call, as a cache does and a temporary does not."""
-    views = aliases(write.all_input_nodes[0])
-    return views[0].op != "call_function" or any(user.op == "output" for view in views for user in view.users)
+def _is_kept(tensor: fx.Node) -> bool:
+    """Whether it outlives the call, as a cache does and a temporary does not."""
+    return maker(tensor).op != "call_function" or is_returned(tensor)
 
 
 def _add_update(node: fx.Node, group: str, writes: Writes) -> None:

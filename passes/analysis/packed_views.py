@@ -11,7 +11,7 @@ from ...ir import Dequantise, op_class
 from ...ir.op import named_arguments
 from ...ir.weights import WeightFormat
 from ..builder import Builder
-from ..graph import Writes, aliases, is_tensor, shape, value
+from ..graph import Writes, is_tensor, maker, shape, value
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class PackedView:
 
 def packed_view(node: Any, reader: fx.Node, writes: Writes) -> PackedView | None:
     """`node`, if it is such a view, and nothing that it is made from changes before `reader` runs."""
-    if not is_tensor(node) or op_class(matrix := aliases(node)[0]) is not Dequantise or writes.to(matrix):
+    if not is_tensor(node) or op_class(matrix := maker(node)) is not Dequantise or writes.to(matrix):
         return None
     view, (height, width) = value(node), value(matrix).shape
     sizes, strides, offset = view.shape, view.stride(), view.storage_offset()

@@ -8,7 +8,6 @@ import sympy
 import torch
 from torch import fx
 
-from ...ir.checks import INTEGERS
 from ...ir.sizes import Prover
 from ..graph import (
     Decline,
@@ -17,18 +16,19 @@ from ..graph import (
     fake_mode_of,
     is_pure,
     is_tensor,
-    number,
     op_name,
     shape,
     storages,
-    value,
 )
 from .access import ONE, ZERO, Access, Axis, Index
+from .constants import constant_of, range_of
 from .views import CONCATENATIONS, inputs_of_cat, step_back
 
 T = TypeVar("T")
 
 _MOST_ATTEMPTS = 12
+# A step through an index traces each of its index tensors, which may be indexed in turn.
+_MOST_NESTING = 2
 
 
 class _Restart(Exception):
@@ -53,6 +53,7 @@ class Tracer:
         self._writes = writes
         self._refined: dict[Axis, tuple[sympy.Expr, sympy.Expr]] = {}
         self._refinable: set[Axis] = set()
+        self._nesting = 0
 
     def match(self, attempt: Callable[[], T]) -> T:
         for _ in range(_MOST_ATTEMPTS):
@@ -110,25 +111,12 @@ class Tracer:
 
     def constant(self, access: Access | Any) -> float | None:
         """The value of an access or a scalar argument, if it is the same everywhere and known now."""
-        if not isinstance(access, Access):
-            # Converting a symbolic float makes the graph's guards hold it at this value.
-            scalar = value(access) if isinstance(access, fx.Node) else access
-            return float(scalar) if isinstance(scalar, (bool, int, float, torch.SymFloat)) else None
-        access = self.look(access)
-        name, node = self.computed_by(access).removeprefix("new_").removesuffix("_like"), access.node
-        if name in ("zeros", "ones"):
-            return float(name == "ones")
-        if name in ("full", "scalar_tensor"):
-            return self.constant(arguments(node)["fill_value" if name == "full" else "s"])
-        if name in ("to", "_to_copy"):
-            # Every dtype holds these two exactly.
-            before = self.constant(Access(node.all_input_nodes[0], access.index))
-            return before if before in (0, 1) else None
-        if name in ("sqrt", "rsqrt") and access.dtype.itemsize >= 4:
-            square = self.constant(Access(node.all_input_nodes[0], access.index))
-            return square ** (0.5 if name == "sqrt" else -0.5) if square is not None and square > 0 else None
+        return constant_of(self, access)
+
+    def literal(self, node: fx.Node) -> float | None:
+        """The value of a one-element constant of the graph that nothing writes."""
         literal = node.meta.get("literal")
-        return None if literal is None or self._writes.to(node) else float(literal)
+        return None if not isinstance(literal, (int, float)) or self._writes.to(node) else float(literal)
 
     def argument(self, access: Access, argument: Any) -> Access | Any:
         """A pointwise op's argument: an access for a tensor, and a scalar as it is."""
@@ -148,23 +136,26 @@ class Tracer:
         return [(start, stop - start) for start, stop in zip(cuts, [*cuts[1:], axis.size], strict=True)]
 
     def _step(self, access: Access) -> Access | None:
-        node, source = access.node, step_back(self, access)
-        if source is None or not is_pure(node):
+        if self._nesting > _MOST_NESTING:
             return None
-        shares_memory = storages(node) == storages(source.node)
-        return source if shares_memory or (not self.in_place and self.is_stable(node)) else None
+        self._nesting += 1
+        try:
+            source = step_back(self, access)
+        finally:
+            self._nesting -= 1
+        return source if source is not None and self._holds_the_same(access.node, source.node) else None
+
+    def _holds_the_same(self, node: fx.Node, source: fx.Node) -> bool:
+        if not is_pure(node):
+            return False
+        if storages(node) == storages(source):
+            return True
+        # An anchor that writes would overwrite the source of a copy while it reads it.
+        return not self.in_place and self.is_stable(node) and self.anchor not in self._writes.declared_to(source)
 
     def as_range(self, access: Access) -> Index | None:
         """The values of an integer `access` that counts up in steps of 1."""
-        access = self.look(access)
-        name = self.computed_by(access) if access.dtype in INTEGERS else ""
-        given = arguments(access.node) if name in ("arange", "add") else {}
-        if name == "arange" and given.get("step", 1) == 1 and number(given.get("start", 0)).is_integer:
-            return access.index[0].plus(number(given.get("start", 0)))
-        if name == "add" and given["alpha"] == 1 and not is_tensor(given["other"]):
-            inner = self.as_range(self.operand(access.index, given["self"]))
-            return inner and inner.plus(number(given["other"]))
-        return None
+        return range_of(self, access)
 
     def divide(self, index: Index, size: sympy.Expr) -> tuple[Index, Index] | None:
         """`divmod(index, size)`, if both parts are again linear in the axes."""

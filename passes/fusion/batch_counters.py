@@ -1,6 +1,6 @@
 """Advances the length counters of all layers in one launch, where each would have had its own."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 
 import torch
 from torch import fx
@@ -8,19 +8,19 @@ from torch import fx
 from ...ir.checks import INTEGERS
 from ...ir.counters import AdvanceCounters
 from ..builder import Builder
-from ..graph import aliases, arguments, is_tensor, op_name, storages, value
+from ..graph import Writes, aliases, arguments, is_tensor, op_name, value
 from ..manager import Context
 
 
 def batch_counters(graph: fx.Graph, context: Context) -> None:
     inputs = [node for node in graph.find_nodes(op="placeholder") if is_tensor(node)]
-    holders = Counter(memory for node in inputs for memory in storages(node))
+    writes = Writes(graph)
     alike: dict[tuple[int, torch.dtype, torch.device], list[fx.Node]] = defaultdict(list)
     for counter in inputs:
         fake = value(counter)
-        if fake.ndim == 0 and fake.dtype in INTEGERS and all(holders[memory] == 1 for memory in storages(counter)):
+        if fake.ndim == 0 and fake.dtype in INTEGERS:
             last = max((user for view in aliases(counter) for user in view.users), default=None)
-            if last is not None and _only_advances(last, counter):
+            if last is not None and _only_advances(last, counter) and not writes.has_hidden_aliases(counter):
                 alike[arguments(last)["other"], fake.dtype, fake.device].append(last)
     for (step, _, _), additions in alike.items():
         if len(additions) > 1:

@@ -1,6 +1,5 @@
 """Shortens chains of reshapes. The matchers leave many, which hide a mask's axes and take Inductor time to trace."""
 
-import torch
 from torch import fx
 
 from ..analysis.views import RESHAPES
@@ -9,8 +8,6 @@ from ..manager import Context
 
 
 def join_reshapes(graph: fx.Graph, context: Context) -> None:
-    if any(torch.Tag.inplace_view in getattr(node.target, "tags", ()) for node in graph.nodes):
-        return
     for node in list(graph.find_nodes(op="call_function", target=aten.reshape.default)):
         source = node
         while _views_its_input(source):

@@ -4,11 +4,12 @@ from collections import defaultdict
 
 from torch import fx
 
-from ...ir import Op
+from ...ir import Op, op_class
+from ...ir.index_checks import CheckIndices
 from ...ir.torch_internals import keep_in_memory
 from ...ir.verifier import nodes_of
 from ..builder import Builder
-from ..graph import Writes, is_pure, is_tensor, op_name, shape, storages, value
+from ..graph import Writes, is_pure, is_tensor, maker, op_name, shape, value
 from ..manager import Context
 
 
@@ -16,21 +17,15 @@ def store_operands(graph: fx.Graph, context: Context) -> None:
     writes = Writes(graph)
     takers: dict[fx.Node, set[fx.Node]] = defaultdict(set)
     for op in nodes_of(graph, Op):
-        for operand in filter(is_tensor, op.all_input_nodes):
-            takers[_maker(operand)].add(op)
+        # A check is gone where launches count.
+        for operand in () if op_class(op) is CheckIndices else filter(is_tensor, op.all_input_nodes):
+            takers[maker(operand)].add(op)
     for node, ops in takers.items():
         if len(ops) > 1 and is_tensor(node) and op_name(node) and is_pure(node) and not writes.to(node):
             build = Builder(node.next)
             if (kept := stored(build, node)) is not node:
                 build.replace(node, kept)
                 node.next.update_arg(0, node)  # the first new node, which must go on reading the original
-
-
-def _maker(node: fx.Node) -> fx.Node:
-    """The node that made the memory of `node`."""
-    while (parent := next((n for n in node.all_input_nodes if storages(n) & storages(node)), None)) is not None:
-        node = parent
-    return node
 
 
 def stored(build: Builder, node: fx.Node) -> fx.Node:

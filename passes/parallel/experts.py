@@ -12,11 +12,10 @@ from torch import fx
 from ..analysis.access import Access, Index, size_of
 from ..analysis.contraction import as_contraction, summand
 from ..analysis.tracer import Tracer
+from ..effects import GROUPED_PRODUCTS
 from ..graph import Decline, arguments, is_tensor, number, op_name, shape, value
 from . import permutations
 from .mlps import Axes, Projection, parse_mlp
-
-_GROUPED = ("aten::_grouped_mm", "transformers::grouped_mm_fallback")
 
 
 class NotExperts(Exception):
@@ -24,7 +23,7 @@ class NotExperts(Exception):
 
 
 def is_grouped_product(node: fx.Node) -> bool:
-    return node.op == "call_function" and hasattr(node.target, "namespace") and node.target.name() in _GROUPED  # type: ignore[union-attr]
+    return str(node.target) in GROUPED_PRODUCTS
 
 
 class RoutedExperts:
@@ -39,6 +38,7 @@ class RoutedExperts:
         terms, self.slots = summand(tracer, access)
         self.spent: list[fx.Node] = []  # nodes that only look impure, and die with the pattern
         self.experts: Axes = ()
+        self.wraps = True  # whether every lookup of weights counts a negative id from the end
         self._pair = self._row = Index.over([*self.tokens, *self.slots])
         self._order: fx.Node | None = None
         self._ids: list[Access] = []
@@ -137,6 +137,7 @@ class RoutedExperts:
         matrices, source = product.ordered_by(features)
         weight, ids = permutations.gathered(self.tracer, matrices)  # type: ignore[misc]
         self._ids.append(self.tracer.look(ids))
+        self.wraps &= op_name(matrices.node) == "index"
         return source, weight, matrices.index[1:], product.summed
 
     def _grouped(self, access: Access) -> tuple[Access, fx.Node, tuple[Index, ...], Axes]:

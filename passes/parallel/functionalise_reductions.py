@@ -4,7 +4,7 @@ from torch import fx
 
 from ...ir.reductions import collective
 from ..builder import Builder
-from ..graph import aliases, is_pure, is_size, op_name, shape, value
+from ..graph import is_unseen_after, op_name, shape, value
 from ..manager import Context
 
 
@@ -13,9 +13,7 @@ def functionalise_reductions(graph: fx.Graph, context: Context) -> None:
         result = copy.args[1]
         if not isinstance(result, fx.Node) or collective(result) != "wait_tensor" or len(result.users) > 1:
             continue
-        earlier = [alias for alias in aliases(copy) if alias < copy]
-        read_later = any(copy < user and not is_size(user) for alias in earlier for user in alias.users)
         same_kind = shape(result) == shape(copy) and value(result).device == value(copy).device
-        if is_pure(earlier[0]) and same_kind and not read_later:
+        if same_kind and is_unseen_after(copy):
             Builder(copy).replace(copy, result)
             graph.erase_node(copy)

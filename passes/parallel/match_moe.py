@@ -11,6 +11,7 @@ from torch import fx
 from ...ir import Moe, op_class
 from ...ir.checks import FLOATS
 from ...ir.collectives import Ranks
+from ...ir.index_checks import CheckIndices
 from ...ir.op import named_arguments
 from ...ir.reductions import collective, reduction_after, summing_group
 from ...ir.verifier import leaves_sum_to_caller, nodes_of
@@ -19,7 +20,7 @@ from ..analysis.materialise import Materialiser
 from ..analysis.packed_views import packed_view
 from ..analysis.tracer import Tracer
 from ..analysis.views import COPIES, RESHAPES
-from ..graph import Decline, Writes, is_pure, is_size, is_tensor, op_name, shape, storages, value
+from ..graph import Decline, Writes, is_pure, is_size, is_tensor, op_name, remove_dead_code, shape, storages, value
 from ..manager import Context, Declined
 from .called_experts import CalledExperts
 from .experts import NotExperts, RoutedExperts, is_grouped_product
@@ -148,16 +149,19 @@ def _replace(total: fx.Node, tail: _Tail, writes: Writes) -> None:
     if any(value(matrix).dtype != working for matrix in matrices.values()):
         raise Decline("their weights differ in dtype")
     operands["hidden"] = build.cast(build.tensor(routed.mlp.source, routed.tokens, routed.mlp.size), working)
-    operands |= matrices | _routing(build, routed, tail)
+    routing, proved = _routing(build, routed, tail)
+    operands |= matrices | routing
     if len({value(tensor).device for tensor in operands.values() if is_tensor(tensor)}) > 1:
         raise Decline("their tensors are on several devices")
     out = build.op(Moe, **operands)
     out.meta["stack_trace"] = total.meta.get("stack_trace")
     build.replace(tail.end, build.reshaped(out, shape(tail.end)))
-    spent = {*routed.spent, *tail.nodes}
-    for node in reversed(total.graph.nodes):
-        if not node.users and (node in spent or is_pure(node)):
-            total.graph.erase_node(node)
+    if isinstance(routed, RoutedExperts) and not routed.is_sorted and not proved:
+        # The op would skip an id that names no expert, whereas looking up its weights is an error.
+        before = Materialiser(Tracer(out, writes))
+        ids, experts = before.tensor(routed.ids, routed.tokens, routed.slots), size_of(routed.experts)
+        before.op(CheckIndices, indices=ids, size=experts, wrap=routed.wraps, what="an expert")
+    remove_dead_code(total.graph, {*routed.spent, *tail.nodes})
 
 
 def _working_dtype(total: fx.Node, tail: _Tail) -> Any:
@@ -184,7 +188,8 @@ def _matrices(build: Materialiser, mlp: Mlp, experts: Axes | None = None) -> dic
     }
 
 
-def _routing(build: Materialiser, routed: RoutedExperts | CalledExperts, tail: _Tail) -> dict[str, Any]:
+def _routing(build: Materialiser, routed: RoutedExperts | CalledExperts, tail: _Tail) -> tuple[dict[str, Any], bool]:
+    """The op's arguments, and whether the ids are proved to be a router's choice."""
     local, experts = Routing(routed.ids, routed.weights), size_of(routed.experts)
     operands: dict[str, Any] = {}
     choice = None
@@ -192,7 +197,7 @@ def _routing(build: Materialiser, routed: RoutedExperts | CalledExperts, tail: _
         sharding = "partial" if tail.routed_group else "replicated"
         if tail.routed_group and experts.is_Integer:
             ranks = Ranks.named(group)
-            choice = routers_choice(build.tracer, local, int(experts), ranks.rank, ranks.size)
+            choice = routers_choice(build.tracer, local, int(experts), ranks.rank, ranks.size, not routed.is_sorted)
         operands = {"group": group, "sharding": "experts" if choice else sharding}
         operands["shared_partial"] = tail.shared_group is not None
     if choice is None and experts.is_Integer:
@@ -203,4 +208,4 @@ def _routing(build: Materialiser, routed: RoutedExperts | CalledExperts, tail: _
     if choice is None and not routed.is_sorted:
         # Indexing counts a negative id from the end, whereas the op would skip it.
         ids = build.where(build.lt(ids, 0), build.add(ids, experts), ids)
-    return operands | {"expert_ids": ids, "expert_weights": weights}
+    return operands | {"expert_ids": ids, "expert_weights": weights}, choice is not None

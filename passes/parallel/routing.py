@@ -19,6 +19,8 @@ _ELEMENTWISE = frozenset({
     "clamp_max", "where", "masked_fill", "eq", "ne", "lt", "le", "gt", "ge", "logical_and", "logical_or", "logical_not",
     "bitwise_and", "bitwise_or", "bitwise_not", "__and__", "__or__",
 })  # fmt: skip
+# A renumbering takes a handful. The limit keeps the recursion shallow.
+_MOST_NODES = 64
 
 
 class Routing(NamedTuple):
@@ -36,9 +38,19 @@ class _Table:
     def __init__(self, tracer: Tracer, candidates: int) -> None:
         self.tracer, self.candidates = tracer, candidates
         self.choice: Access | None = None
+        self._known: dict[Access, Tensor] = {}
+        self._budget = _MOST_NODES
 
     def of(self, access: Access) -> Tensor:
         access = self.tracer.look(access)
+        if access not in self._known:
+            self._budget -= 1
+            if self._budget < 0:
+                raise _Unknown
+            self._known[access] = self._computed(access)
+        return self._known[access]
+
+    def _computed(self, access: Access) -> Tensor:
         node, name = access.node, self.tracer.computed_by(access)
         if name == "getitem" and node.args[1] == 1 and op_name(topk := node.all_input_nodes[0]) == "topk":
             given = arguments(topk)
@@ -51,7 +63,10 @@ class _Table:
         if name not in _ELEMENTWISE or access.dtype.is_floating_point:
             raise _Unknown
         args, kwargs = fx.map_arg((node.args, node.kwargs), lambda argument: self._argument(access, argument))
-        return node.target(*args, **kwargs)  # type: ignore[operator]
+        try:
+            return node.target(*args, **kwargs)  # type: ignore[operator]
+        except RuntimeError:  # a division by zero, for an index that may never come
+            raise _Unknown from None
 
     def _argument(self, access: Access, argument: fx.Node) -> Any:
         if is_tensor(argument):
@@ -61,8 +76,13 @@ class _Table:
         return int(number(argument))
 
 
-def routers_choice(tracer: Tracer, local: Routing, experts: int, rank: int = 0, ranks: int = 1) -> Routing | None:
-    """The routing over all ranks' experts, if `local` is exactly its part for the `experts` that `rank` holds."""
+def routers_choice(
+    tracer: Tracer, local: Routing, experts: int, rank: int = 0, ranks: int = 1, looked_up: bool = False
+) -> Routing | None:
+    """The routing over all ranks' experts, if `local` is exactly its part for the `experts` that `rank` holds.
+
+    Ids by which weights are `looked_up` must all name an expert, even those of other ranks.
+    """
     table = _Table(tracer, experts * ranks)
     with real_tensors():
         try:
@@ -81,4 +101,5 @@ def routers_choice(tracer: Tracer, local: Routing, experts: int, rank: int = 0, 
         wanted = torch.arange(table.candidates, device="cpu") - rank * experts
         owned = (wanted >= 0) & (wanted < experts)
         exact = bool(torch.where(owned, (ids == wanted) & ~zeroed, zeroed | (ids >= experts)).all())
+        exact &= not looked_up or bool(((ids >= 0) & (ids < experts)).all())
     return Routing(table.choice, weights) if exact and table.choice is not None else None

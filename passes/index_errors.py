@@ -1,0 +1,82 @@
+"""Keeps the error that eager gives for an index out of range, when the op that would give it is removed.
+
+This holds wherever values are checked: on the CPU, and under `check`. Elsewhere it would cost a wait for the device.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import sympy
+from torch import fx
+
+from ..ir.checks import INTEGERS
+from ..ir.index_checks import CheckIndices
+from ..ir.op import named_arguments
+from .analysis.tracer import Tracer
+from .analysis.views import GATHERS
+from .builder import Builder
+from .effects import dead_code
+from .graph import Writes, arguments, is_tensor, op_name, shape, value
+
+LOOKUPS = GATHERS | {"take"}
+# A pass that replaces one of these gives its indices to an op, or checks them itself.
+SCATTERS = frozenset({
+    "scatter", "scatter_add", "scatter_reduce", "index_put", "index_copy", "index_add", "index_fill", "index_reduce",
+})  # fmt: skip
+_WRAPPING = ("index", "index_put", "index_fill", "take", "take_along_dim")
+
+
+def keep_index_errors(graph: fx.Graph, kinds: frozenset[str] = LOOKUPS) -> None:
+    """Puts a check before each dead op of these `kinds`."""
+    dying = [node for node in dead_code(graph) if op_name(node) in kinds and 0 not in shape(node)]
+    if not dying:
+        return
+    writes = Writes(graph)
+    for node in dying:
+        for indices, size in _indexed(node):
+            if not _is_within(Tracer(node, writes), indices, size):
+                wrap = op_name(node) in _WRAPPING
+                Builder(node).op(CheckIndices, indices=indices, size=size, wrap=wrap, what=f"`{op_name(node)}`")
+
+
+def settle_checks(graph: fx.Graph, checked: bool) -> None:
+    """Turns every check on or, without `checked`, removes those that would not run, so that they hinder no pass."""
+    for node in graph.find_nodes(op="call_function", target=CheckIndices.overload):
+        given = named_arguments(node)
+        if checked:
+            node.args, node.kwargs = (), given | {"checked": True}
+        elif not given.get("checked") and value(given["indices"]).device.type != "cpu":
+            graph.erase_node(node)
+
+
+def _indexed(node: fx.Node) -> Iterator[tuple[fx.Node, sympy.Expr]]:
+    """Each tensor of integers that the op indexes with, and the size that they must stay below."""
+    given = arguments(node)
+    sizes = shape(given["weight" if op_name(node) == "embedding" else "self"]) or (sympy.Integer(1),)
+    indices: Any = given["index" if "index" in given else "indices"]
+    if op_name(node) in ("index", "index_put"):
+        dim = 0
+        for tensor in indices:
+            is_mask = tensor is not None and value(tensor).dtype not in INTEGERS
+            if tensor is not None and not is_mask:
+                yield tensor, sizes[dim]
+            dim += value(tensor).ndim if is_mask else 1
+    elif is_tensor(indices) and value(indices).dtype in INTEGERS:
+        dim = 0 if op_name(node) == "embedding" else given.get("dim")
+        yield indices, sympy.Mul(*sizes) if dim is None else sizes[dim]
+
+
+def _is_within(tracer: Tracer, indices: fx.Node, size: sympy.Expr) -> bool:
+    """Whether the indices are a range, or come from a sort, that cannot leave `range(size)`."""
+    access, _ = tracer.whole(indices)
+    if (counted := tracer.as_range(access)) is not None:
+        return tracer.prover.at_most(0, counted.offset) and tracer.prover.at_most(counted.largest, size - 1)
+    access = tracer.look(access)
+    source = access.node
+    if tracer.computed_by(access) == "getitem" and source.args[1] == 1:
+        source = source.all_input_nodes[0]
+    elif tracer.computed_by(access) != "argsort":
+        return False
+    if op_name(source) not in ("topk", "sort", "argsort") or not shape(arguments(source)["self"]):
+        return False
+    return tracer.prover.at_most(shape(arguments(source)["self"])[arguments(source)["dim"]], size)
