@@ -1,10 +1,12 @@
 """Every use of torch's private API. It lives in the lowest layer so that all the others can import it."""
 
 import contextlib
+import functools
 import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import fx
@@ -12,7 +14,7 @@ from torch._dispatch.python import enable_python_dispatcher as symbolic_kernels
 from torch._functorch import predispatch
 from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._library.fake_class_registry import FakeScriptObject
-from torch._subclasses.fake_tensor import is_fake, maybe_get_fake_mode
+from torch._subclasses.fake_tensor import FakeTensor, is_fake, maybe_get_fake_mode
 from torch.fx.experimental import proxy_tensor
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -41,6 +43,7 @@ VMAP_STATE = (
     predispatch._vmap_increment_nesting,
     predispatch._vmap_decrement_nesting,
 )
+_UNREACHABLE_SOURCES = ("CONSTANT", "RANDOM_VALUE", "SYNTHETIC_LOCAL", "TEMP_LOCAL", "EPHEMERAL", "BACKWARD_STATE")
 
 
 def schema(target: Any) -> Any:
@@ -99,9 +102,46 @@ def has_static_address(placeholder: fx.Node) -> bool:
     return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
 
 
+def is_plain_input(placeholder: fx.Node) -> bool:
+    """Whether this is a dense tensor of the caller's, which a guard can find again. Dynamo also wraps numbers."""
+    from torch._dynamo.source import is_from_skip_guard_source
+
+    given, example = placeholder.meta.get("grapharg"), placeholder.meta.get("example_value")
+    if given is None or given.pass_arg_as_tensor or type(example) is not FakeTensor or example.layout != torch.strided:
+        return False
+    source = given.source
+    return not is_from_skip_guard_source(source) and source.guard_source.name not in _UNREACHABLE_SOURCES
+
+
+def real_input(placeholder: fx.Node) -> Any:
+    """In the call that is being compiled."""
+    return placeholder.meta["grapharg"].example
+
+
+def guard_inputs(placeholders: list[fx.Node], holds: Callable[..., bool], description: str) -> None:
+    """Has Dynamo compile the frame again unless `holds` accepts these inputs."""
+    from torch._dynamo.guards import install_guard
+
+    sources = [node.meta["grapharg"].source for node in placeholders]
+    code = f"___holds({', '.join(source.name for source in sources)})"
+    if torch._guards.TracingContext.try_get() is not None:
+        install_guard(sources[0].make_guard(functools.partial(_build_guard, code=code, holds=holds, text=description)))
+
+
+def _build_guard(builder: Any, guard: Any, code: str, holds: Callable[..., bool], text: str) -> None:
+    from torch._dynamo.guards import _get_closure_vars
+
+    builder.add_python_lambda_leaf_guard_to_root([code], [text], {**_get_closure_vars(), "___holds": holds})
+
+
 def lie_at(tensors: list[Any], addresses: list[int | None], places: list[int]) -> bool:
     """Whether the tensors at `places` have those addresses."""
     return torch._C._tensors_data_ptrs_at_indices_equal(tensors, addresses, places)
+
+
+def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """In one launch, where they are of one type and layout."""
+    torch._foreach_copy_(targets, sources)
 
 
 def current_stream(device: torch.device) -> int:
@@ -185,6 +225,16 @@ def inductor_option_exists(name: str) -> bool:
 
 def compile_with_inductor(module: fx.GraphModule, inputs: list[Any], settings: dict[str, Any]) -> Callable[..., Any]:
     return torch._TorchCompileInductorWrapper(None, settings, None)(module, inputs)
+
+
+@contextlib.contextmanager
+def editing_inductor_kernels(edit: Callable[[str], str]) -> Iterator[None]:
+    """Passes the source of each Triton kernel that Inductor generates through `edit`. Dynamo's lock must be held."""
+    from torch._inductor.codegen.triton import TritonKernel
+
+    generate = TritonKernel.codegen_kernel
+    with mock.patch.object(TritonKernel, "codegen_kernel", lambda *args, **named: edit(generate(*args, **named))):
+        yield
 
 
 def keep_in_memory() -> Any:

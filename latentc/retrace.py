@@ -13,6 +13,7 @@ from torch.fx.traceback import preserve_node_meta
 
 from .ir import torch_internals as internals
 from .ir.source import note_module
+from .shared_inputs import guard_shared_memory
 
 aten = torch.ops.aten
 _DROPOUTS = (torch.nn.functional.dropout, torch.dropout, aten.dropout, aten.dropout.default)
@@ -199,6 +200,7 @@ def _spell_out(node: fx.Node, constant: torch.Tensor) -> None:
 def put_back(traced: fx.GraphModule, module: fx.GraphModule) -> None:
     """Replaces the body of `module`. Its own placeholders stay: they mark the static inputs that CUDA graphs need."""
     graph = module.graph
+    guard_shared_memory(traced.graph, graph)
     modes = [node.args for node in graph.find_nodes(op="call_function", target=internals.SET_GRAD_ENABLED)]
     inputs = dict(zip(traced.graph.find_nodes(op="placeholder"), graph.find_nodes(op="placeholder"), strict=True))
     for node in reversed(graph.nodes):

@@ -26,7 +26,9 @@ _AUGMENTED = ("iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "
 
 
 def storages(node: fx.Node) -> set[StorageWeakRef]:
-    tensors = (leaf for leaf in internals.tree_leaves(value(node)) if isinstance(leaf, torch.Tensor))
+    fake = value(node)
+    leaves = [fake] if isinstance(fake, torch.Tensor) else internals.tree_leaves(fake)
+    tensors = (leaf for leaf in leaves if isinstance(leaf, torch.Tensor))
     return {StorageWeakRef(tensor.untyped_storage()) for tensor in tensors if tensor.layout == torch.strided}
 
 
@@ -62,7 +64,7 @@ def _surely_written_by(node: fx.Node) -> list[fx.Node]:
         name = getattr(node.target, "__name__", str(node.target))
         in_place = name.strip("_") in _AUGMENTED or (name.endswith("_") and not name.endswith("__"))
         written = [node.args[:1] if in_place or node.kwargs.get("inplace") else (), node.kwargs.get("out")]
-    return [leaf for leaf in internals.tree_leaves(written) if isinstance(leaf, fx.Node)]
+    return [leaf for leaf in internals.tree_leaves(written) if isinstance(leaf, fx.Node)] if written else []
 
 
 def written_by(node: fx.Node) -> list[fx.Node]:
@@ -97,7 +99,7 @@ def dead_code(graph: fx.Graph, spent: Collection[fx.Node] = ()) -> list[fx.Node]
     """The nodes that nothing needs, last first. Those in `spent` have had their effects taken over."""
     dead: dict[fx.Node, None] = {}
     for node in reversed(graph.nodes):
-        if all(user in dead for user in node.users) and (node.op == "get_attr" or node in spent or is_pure(node)):
+        if node.users.keys() <= dead.keys() and (node.op == "get_attr" or node in spent or is_pure(node)):
             dead[node] = None
     return list(dead)
 
@@ -179,6 +181,8 @@ class Writes:
     def to(self, node: fx.Node) -> list[fx.Node]:
         """In graph order, all that may write the memory of `node`."""
         self._refresh()
+        if not (self._writers or self._suspects):
+            return []
         sure = (writer for memory in self._pooled(node) for writer in self._writers.get(memory, ()))
         return sorted({*sure, *(call for memory in storages(node) for call in self._suspects.get(memory, ()))})
 
@@ -219,15 +223,17 @@ class Writes:
         # What a call that is not known takes and gives is pooled: a write to any of it may be a write to all.
         self._pools: dict[Hashable, Hashable] = {}
         for node in self._graph.nodes:
-            if not _is_known(node) or (node.target is operator.getitem and value(node) is None):
-                pools = list({pool for each in (node, *node.all_input_nodes) for pool in self._pooled(each)})
-                self._pools.update(dict.fromkeys(pools[1:], pools[0] if pools else None))
-            if not _is_known(node):
-                for memory in {memory for source in node.all_input_nodes for memory in storages(source)}:
+            is_known = _is_known(node)
+            if not is_known or (node.target is operator.getitem and value(node) is None):
+                pools = [pool for each in (node, *node.all_input_nodes) for pool in self._pooled(each)]
+                self._pools.update({pool: pools[0] for pool in pools if pool != pools[0]})
+            for source in () if is_known else node.all_input_nodes:
+                for memory in storages(source):
                     self._suspects[memory].append(node)
         for node in self._graph.nodes:
-            for memory in {memory for target in _surely_written_by(node) for memory in self._pooled(target)}:
-                self._writers[memory].append(node)
+            for target in _surely_written_by(node):
+                for pool in self._pooled(target):
+                    self._writers[pool].append(node)
 
     def _pooled(self, node: fx.Node) -> set[Hashable]:
         """A DTensor or a tensor under `vmap` has no fake value, so its name stands for its memory."""

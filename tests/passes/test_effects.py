@@ -1,5 +1,7 @@
 """Writes, shared memory, random numbers and gradients come through the passes as eager has them."""
 
+import warnings
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -192,6 +194,25 @@ def test_a_second_input_over_a_cache_keeps_its_two_writes_apart(between):
     args = operands()
     rewritten = check_rewrite(layer, *args, args[1][..., :4], torch.randn(B, 1, LATENT + ROPE), torch.tensor([3]))
     assert rewritten.ops == {"kv_update": 2, "mla_attention": 1}
+
+
+@pytest.mark.smoke
+@pytest.mark.parametrize("inductor", [False, pytest.param(True, marks=slow)])
+def test_inputs_that_come_to_share_memory_compile_again(inductor):
+    def layer(q, cache, rope, weight, rows):
+        key, value = expand(cache, rope, weight)
+        rows.mul_(2)
+        return F.scaled_dot_product_attention(q, key, value), sdpa(q, cache, rope, weight)
+
+    compiled = torch.compile(layer, backend="latentc") if inductor else Rewritten(layer)
+    with latentc.record() as reports, warnings.catch_warnings(action="ignore", category=latentc.DeclinedWarning):
+        for shared in (False, False, True, False):
+            args, copies = [], operands()
+            for _ in range(2):
+                q, cache, *rest = (tensor.clone() for tensor in copies)
+                args.append((q, cache, *rest, (cache if shared else cache.clone())[:, :2]))
+            torch.testing.assert_close(compiled(*args[0]), layer(*args[1]), atol=1e-4, rtol=1e-4)
+    assert [report.ops["mla_attention"] for report in (reports if inductor else compiled.reports)] == [2, 1]
 
 
 @slow
