@@ -60,6 +60,8 @@ def merge_ranks(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
     lses = lses.masked_fill(empty, -torch.inf)
     total = lses.logsumexp(0)
     weights = (lses - total.masked_fill(total == -torch.inf, 0)).exp()
+    # Beside a huge bias, `total` rounds to the largest part, and the weights then add up to more than 1.
+    weights = weights / weights.sum(0).clamp_min(torch.finfo(weights.dtype).tiny)
     return (outs.masked_fill(empty[..., None], 0) * weights[..., None]).sum(0), total
 
 

@@ -73,6 +73,10 @@ def test_the_merge_is_in_natural_logs_and_skips_empty_ranks():
     assert lse.tolist() == pytest.approx([math.log(4), -math.inf])
 
 
+def test_the_merge_stays_an_average_beside_a_huge_bias():
+    assert merge_ranks(torch.tensor([[2.0], [4.0]]), torch.full((2,), -1e9))[0].tolist() == [3.0]
+
+
 @quick
 @given(RANKS, INTERLEAVES, st.integers(0, 70), st.lists(st.integers(-1, 70), min_size=1, max_size=9))
 def test_sharding_deals_out_positions_in_turn(ranks, interleave, length, picks):
