@@ -1,23 +1,39 @@
 """The host's record of which request holds which blocks. It touches no tensor."""
 
 import operator
-from collections import Counter
-from collections.abc import Hashable, Mapping
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
+from .reservation import Reservation
+
 NULL_BLOCK = 0
+Copies = list[tuple[int, int]]
 
 
 class PoolFullError(RuntimeError):
     """A step needs more blocks than are free. Nothing was changed: remove a request, or run fewer tokens."""
 
 
+class Padding(NamedTuple):
+    """Bounds on how many of a request's tokens are padding. A cut may or may not have removed some."""
+
+    least: int = 0
+    most: int = 0
+
+    def cut(self, length: int, to: int) -> "Padding":
+        return Padding(max(self.least - (length - to), 0), min(self.most, to)) if self.most else self
+
+
 @dataclass
 class _Request:
     length: int
     blocks: np.ndarray
+    padding: Padding
+    latest: Reservation | None = None
 
 
 class BlockAllocator:
@@ -31,6 +47,10 @@ class BlockAllocator:
         self._references = np.zeros(blocks + 1, np.int32)
         self._free = list(range(blocks, NULL_BLOCK, -1))
         self._requests: dict[Hashable, _Request] = {}
+        self._reservations: weakref.WeakSet[Reservation] = weakref.WeakSet()
+
+    def __contains__(self, name: Hashable) -> bool:
+        return name in self._requests
 
     @property
     def free_blocks(self) -> int:
@@ -43,10 +63,16 @@ class BlockAllocator:
     def length(self, name: Hashable) -> int:
         return self._find(name).length
 
+    def padding(self, name: Hashable) -> Padding:
+        return self._find(name).padding
+
+    def note_padding(self, name: Hashable, padding: Padding) -> None:
+        self._find(name).padding = padding
+
     def add(self, name: Hashable) -> None:
         if name in self._requests:
             raise ValueError(f"request {name!r} is already in the cache")
-        self._requests[name] = _Request(0, np.zeros(0, np.int32))
+        self._requests[name] = _Request(0, np.zeros(0, np.int32), Padding())
 
     def remove(self, name: Hashable) -> None:
         self.truncate(name, 0)
@@ -55,30 +81,45 @@ class BlockAllocator:
     def fork(self, parent: Hashable, child: Hashable, length: int | None = None) -> None:
         source = self._find(parent)
         length = self._within(parent, source.length if length is None else length)
+        self.expect_stored(parent, length)
         self.add(child)
         shared = source.blocks[: self._blocks_for(length)].copy()
         self._references[shared] += 1
-        self._requests[child] = _Request(length, shared)
+        self._requests[child] = _Request(length, shared, source.padding.cut(source.length, length))
+        for reservation, start, _ in self._reserved_for(parent):
+            reservation.revoked |= start // self.block_size < len(shared)
 
     def truncate(self, name: Hashable, length: int) -> None:
-        request = self._find(name)
-        request.length = self._within(name, length)
-        request.blocks, dropped = np.split(request.blocks, [self._blocks_for(length)])
-        self._references[dropped] -= 1
-        self._free += dropped[self._references[dropped] == 0][::-1].tolist()
+        request, length = self._find(name), self._within(name, length)
+        request.length, request.padding = length, request.padding.cut(request.length, length)
+        kept = self._blocks_for(length)
+        if kept < len(request.blocks):
+            request.blocks, dropped = request.blocks[:kept], request.blocks[kept:]
+            self._references[dropped] -= 1
+            self._free += dropped[self._references[dropped] == 0][::-1].tolist()
+        for reservation, start, end in self._reserved_for(name):
+            reservation.revoked |= length < end
+            if reservation is request.latest and length <= start:
+                request.latest = None
 
     def extend(
-        self, counts: Mapping[Hashable, int], lookahead: int = 0, lookback: int = 0, lengthen: bool = True
-    ) -> list[tuple[int, int]]:
+        self,
+        counts: Mapping[Hashable, int],
+        lookahead: int = 0,
+        lookback: int = 0,
+        lengthen: bool = True,
+        copy: Callable[[Copies], None] | None = None,
+    ) -> Copies:
         """Lengthens requests by `counts`, and returns the blocks to copy, as (from, to), before they are written.
 
         `lookahead` more positions after the new tokens, and `lookback` before them, also become writable.
-        Without `lengthen` the room is made, and the lengths stay.
+        Without `lengthen` the room is made, and the lengths stay. `copy` gets any copies before anything changes.
         """
-        if lookahead < 0:
+        if operator.index(lookahead) < 0:
             raise ValueError(f"lookahead is {lookahead}; it cannot be negative")
         plans, needed = [], 0
-        leaving: Counter[int] = Counter()
+        sources: list[int] = []
+        leaving: dict[int, int] = {}
         for name, count in counts.items():
             request = self._find(name)
             length = request.length + operator.index(count)
@@ -86,34 +127,57 @@ class BlockAllocator:
                 raise ValueError(f"request {name!r} is given {count} tokens; it needs at least 1")
             if length > self.max_length:
                 raise ValueError(f"request {name!r} would have {length} tokens, but max_length is {self.max_length}")
+            if request.latest is not None and request.latest.interrupted:
+                self.expect_stored(name, request.length)
+            first = max(request.length - lookback, 0) // self.block_size
             last = self._blocks_for(min(length + lookahead, self.max_length))
             shared = []
-            for column in range(max(request.length - lookback, 0) // self.block_size, min(last, len(request.blocks))):
-                block = request.blocks[column]
+            for column, block in enumerate(request.blocks[first:last].tolist(), first):
                 # The last of several sharers keeps the block.
-                if self._references[block] - leaving[block] > 1:
-                    leaving[block] += 1
+                if self._references.item(block) - leaving.get(block, 0) > 1:
+                    leaving[block] = leaving.get(block, 0) + 1
                     shared.append(column)
+                    sources.append(block)
             fresh = max(last - len(request.blocks), 0)
             needed += len(shared) + fresh
-            plans.append((request, length, shared, fresh))
+            plans.append((name, request, length, shared, fresh))
         if needed > len(self._free):
             raise PoolFullError(
                 f"the cache's pool is full: this step needs {needed} more blocks of {self.block_size} tokens, and "
                 f"{len(self._free)} of {self.blocks} are free. No request was changed"
             )
 
-        copies = []
-        for request, length, shared, fresh in plans:
-            for column in shared:
-                copies.append((int(request.blocks[column]), self._take()))
-                self._references[request.blocks[column]] -= 1
-                request.blocks[column] = copies[-1][1]
+        copies = list(zip(sources, reversed(self._free), strict=False))
+        if copies:
+            if copy is not None:
+                copy(copies)
+            for name, request, _, shared, _ in plans:
+                self._unshare(name, request, shared)
+        for _, request, length, _, fresh in plans:
             if fresh:
                 request.blocks = np.append(request.blocks, np.array([self._take() for _ in range(fresh)], np.int32))
             if lengthen:
                 request.length = length
         return copies
+
+    def reserve(self, counts: Mapping[Hashable, int], lookahead: int) -> Reservation:
+        """For the step that computes the tokens by which requests have just been lengthened."""
+        reservation = Reservation({})
+        for name, count in counts.items():
+            request = self._requests[name]
+            end = min(request.length + lookahead, self.max_length)
+            reservation.spans[name], request.latest = (request.length - count, end), reservation
+        self._reservations.add(reservation)
+        return reservation
+
+    def expect_stored(self, name: Hashable, length: int) -> None:
+        """Raises if a forward failed while it stored any of a request's first `length` tokens."""
+        request = self._find(name)
+        if request.latest is not None and request.latest.interrupted and length > request.latest.spans[name][0]:
+            raise ValueError(
+                f"a forward did not store the last {request.length - request.latest.spans[name][0]} tokens of request "
+                f"{name!r} in every layer; run its step again, or rollback those tokens"
+            )
 
     @property
     def table_width(self) -> int:
@@ -126,6 +190,16 @@ class BlockAllocator:
             request = self._find(name)
             row[0], row[1], row[2 : 2 + len(request.blocks)] = count, request.length, request.blocks
         return description
+
+    def _unshare(self, name: Hashable, request: _Request, columns: list[int]) -> None:
+        for column in columns:
+            self._references[request.blocks[column]] -= 1
+            request.blocks[column] = self._take()
+            for reservation, _, _ in self._reserved_for(name):
+                reservation.revoked = True
+
+    def _reserved_for(self, name: Hashable) -> Iterator[tuple[Reservation, int, int]]:
+        return ((each, *each.spans[name]) for each in self._reservations if name in each.spans)
 
     def _find(self, name: Hashable) -> _Request:
         if name not in self._requests:

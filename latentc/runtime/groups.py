@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..ir import formats
 from ..ir.encoding import DecodePages, EncodeRows
+from ..ir.unused_rows import ZeroUnused
 from .addresses import slots_of, write_runs
 from .builders import Builder, Metadata
 
@@ -98,11 +99,11 @@ class CacheGroup:
         if self.cache_format != formats.PLAIN:
             pages[0] = DecodePages.overload(pages[0], self.fields[0][0], self.cache_format)
         fields = [field.unflatten(0, table.shape).flatten(1, 2).to(self.dtype) for field in pages]
-        if torch.compiler.is_compiling():
-            return fields
-        # Kernels never read a hidden row. Eager attention multiplies it by 0, and it may hold another request's NaN.
+        # Kernels never read a hidden row. Other attention multiplies it by 0, and it may hold another request's NaN.
         keys = torch.arange(fields[0].shape[1], device=table.device)
         unused = keys >= metadata.seq_lens[:, None] if key_slots is None else key_slots < 0
+        if torch.compiler.is_compiling():
+            return [ZeroUnused.overload(field, unused) for field in fields]
         return [field.masked_fill_(_along_rows(unused, field), 0) for field in fields]
 
 

@@ -1,6 +1,6 @@
-"""The host's share of a plain `forward`, as two ops, so that a compiled one stays a single graph.
+"""The host's share of a `forward`, as ops, so that a compiled one stays a single graph.
 
-They run outside CUDA graphs. A decode step has only the second, which then overlaps the device's work.
+They run outside CUDA graphs. A decode step has only `advance_rows`, which then overlaps the device's work.
 """
 
 import contextlib
@@ -36,15 +36,36 @@ def _table_shape(handle: Tensor, length: Tensor, rows: int, tokens: int, columns
     return length.new_empty((rows, columns), dtype=torch.int32)
 
 
-def _advance_rows(handle: Tensor, table: Tensor | None, used: Tensor, tokens: int) -> None:
-    """`used` is the step's own copy of `table`. Taking it orders this after that copy, and after nothing else."""
-    if not capture.defer(functools.partial(_advance, handle, None, tokens)):
-        _advance(handle, table, tokens)
+def _advance_rows(
+    handle: Tensor,
+    table: Tensor | None,
+    used: Tensor,
+    tokens: int,
+    padding: Tensor | None = None,
+    length: Tensor | None = None,
+    last_pool: Tensor | None = None,
+) -> None:
+    """`used`, the step's own copy of `table`, and `last_pool` are taken only to order this after their writes."""
+    if not capture.defer(functools.partial(_advance, handle, tokens)):
+        _advance(handle, tokens, table, padding, length)
 
 
-def _advance(handle: Tensor, table: Tensor | None, tokens: int) -> None:
+def _advance(
+    handle: Tensor,
+    tokens: int,
+    table: Tensor | None = None,
+    padding: Tensor | None = None,
+    length: Tensor | None = None,
+) -> None:
     with _rows_of(handle) as state:
-        state.advance(tokens, table)
+        state.advance(tokens, table, padding, length)
+
+
+def _refuse_step(slots: Tensor) -> Tensor:
+    raise ValueError(
+        "this step is stale: one of its requests was removed, rolled back or forked after it was prepared. "
+        "If it has not run, rollback its tokens from the requests that still hold them, and prepare another"
+    )
 
 
 @contextlib.contextmanager
@@ -74,8 +95,11 @@ reserve_rows = _define(
     _table_shape,
 )
 advance_rows = _define(
-    "advance_rows(Tensor(a!) handle, Tensor(b!)? table, Tensor used, SymInt tokens) -> ()",
+    "advance_rows(Tensor(a!) handle, Tensor(b!)? table, Tensor used, SymInt tokens, "
+    "Tensor? padding=None, Tensor(c!)? length=None, Tensor? last_pool=None) -> ()",
     _advance_rows,
     lambda *_: None,
 )
 DEFERRING_OPS.add(advance_rows)
+# An error raised while Dynamo traces would leave a graph break behind, for sound steps too.
+refuse_step = _define("refuse_step(Tensor slots) -> Tensor", _refuse_step, torch.empty_like)

@@ -1,7 +1,7 @@
 """What a transformers model keeps in its cache, read from its config and from the installed version."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -26,6 +26,11 @@ class Layout:
     attention_fields: tuple[tuple[int, ...], ...]
     indexer_width: int
     counted_masks: tuple[str, ...]  # the layer types whose mask is cumulative counts of tokens
+    # `indexer_layers` again. Under `dynamic=True` Dynamo makes a tuple's numbers symbolic, and `in` then finds none.
+    indexed: frozenset[int] = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "indexed", frozenset(self.indexer_layers))
 
     @classmethod
     def of(

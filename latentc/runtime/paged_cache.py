@@ -1,8 +1,10 @@
 """A paged cache for unmodified transformers models."""
 
+import contextlib
 import math
+import operator
 import warnings
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -81,8 +83,9 @@ class PagedCache(GroupedCache):
         self.block_size = self.allocator.block_size
         self._capacity = self.allocator.table_width * self.block_size
         self._rows = Rows(self._pool, bool(layout.counted_masks))
+        # The step of the plain `forward` that is under way, and each row's padding once an indexer has counted it.
         self._running: Step | None = None
-        self._counted = False
+        self._padding: Tensor | None = None
 
     def adapt_groups(self, groups: dict[str, CacheGroup]) -> dict[str, CacheGroup]:
         """Where a subclass replaces a group or its builder, before any memory is allocated."""
@@ -114,38 +117,95 @@ class PagedCache(GroupedCache):
 
     def fork(self, parent: Hashable, child: Hashable, length: int | None = None) -> None:
         """Adds `child` with the first `length` tokens of `parent`, whose pages they share until one writes there."""
-        self.allocator.fork(parent, child, length)
-        self._rows.note_fork(parent)
+        self._rows.fork(parent, child, length)
 
     def rollback(self, request: Hashable, tokens: int) -> None:
         """Forgets the last `tokens` of a request, and frees the pages after those that remain."""
+        self._read_padding([request])
         self.allocator.truncate(request, self.allocator.length(request) - tokens)
         self._rows.release([request])
+
+    @contextlib.contextmanager
+    def atomic(self, requests: Iterable[Hashable] | None = None) -> Iterator[None]:
+        """If the block raises, the rows and `requests`, by default all, give back the tokens that they gained in it."""
+        rows, length = self._rows.requests, self.allocator.length
+        lengths = self.lengths if requests is None else {name: length(name) for name in (*requests, *rows)}
+        try:
+            yield
+        except BaseException:
+            self._restore(lengths, rows)
+            raise
+
+    def _restore(self, lengths: Mapping[Hashable, int], rows: list[Hashable]) -> None:
+        allocator, later_rows = self.allocator, self._rows.requests
+        self.select([])
+        for name, length in lengths.items():
+            if name in allocator and allocator.length(name) > length:
+                allocator.truncate(name, length)
+        if not any(lengths[row] for row in rows):
+            for row in later_rows:
+                if row not in lengths:
+                    allocator.remove(row)
+        if all(row in allocator and allocator.length(row) == lengths[row] for row in rows):
+            self.select(rows)
+        self._running = None
 
     def prepare(self, counts: Mapping[Hashable, int], lookahead: int = 0, shape: tuple[int, int] | None = None) -> Step:
         """Lengthens each request by its count of tokens, and returns the step that must now compute them.
 
         The model's input has a row for each request, in this order, padded on the right; `shape` pads it further.
         """
-        rows, width = shape or (len(counts), max(counts.values(), default=0))
-        return self.step_of(self.reserve(counts, lookahead, (rows, width)), width, lookahead)
+        rows, width = map(operator.index, shape or (len(counts), max(counts.values(), default=0)))
+        with self.reserving(counts, lookahead, (rows, width)) as description:
+            return self.step_of(description, width, lookahead)
 
     def reserve(
         self, counts: Mapping[Hashable, int], lookahead: int, shape: tuple[int, int], out: Tensor | None = None
     ) -> Tensor:
         """The host's half of `prepare`. Its result reaches the device in one copy, into `out` if given."""
-        if min(shape) < 1:
-            raise ValueError("a step needs at least one request and one token")
-        if len(counts) > shape[0] or max(counts.values(), default=0) > shape[1]:
-            raise ValueError(f"counts of {list(counts.values())} do not fit the shape {shape}")
+        with self.reserving(counts, lookahead, shape, out) as description:
+            return description
+
+    @contextlib.contextmanager
+    def reserving(
+        self, counts: Mapping[Hashable, int], lookahead: int, shape: tuple[int, int], out: Tensor | None = None
+    ) -> Iterator[Tensor]:
+        """`reserve`, which is taken back if the block raises."""
+        self._check_step(counts, shape)
+        self._rows.recover()
+        rows = self._rows.requests
+        earlier = {row: self._rows.tokens for row in rows}
         self._pool.extend(counts, lookahead=lookahead)
-        self._rows.release(counts)
-        return self._pool.upload(self.allocator.describe(counts, shape[0]), out)
+        reservation = self.allocator.reserve(counts, lookahead)
+        try:
+            self._rows.release(counts)
+            description: Any = self._pool.upload(self.allocator.describe(counts, shape[0]), out)
+            description.reservation = reservation
+            yield description
+        except BaseException:
+            self._restore(earlier | {name: start for name, (start, _) in reservation.spans.items()}, rows)
+            raise
+
+    def _check_step(self, counts: Mapping[Hashable, int], shape: tuple[int, int]) -> None:
+        rows, width = map(operator.index, shape)
+        if min(rows, width) < 1:
+            raise ValueError("a step needs at least one request and one token")
+        if len(counts) > rows or max(counts.values(), default=0) > width:
+            raise ValueError(f"counts of {list(counts.values())} do not fit the shape {shape}")
+        if self.layout.counted_masks:
+            self._read_padding(counts)
+            for request in counts:
+                if self.allocator.padding(request).least:
+                    raise ValueError(f"request {request!r} holds padding; select() it, and pass the model its mask")
+
+    def _read_padding(self, requests: Collection[Hashable]) -> None:
+        if self._rows.holds_any(requests):
+            self._rows.read_padding()
 
     def step_of(self, description: Tensor, width: int, lookahead: int = 0) -> Step:
         """The device's half of `prepare`, which can be compiled and captured."""
         batch = Batch.padded(description[:, 0], description[:, 1], description[:, 2:], self.block_size, width)
-        return Step(self, batch, lookahead)
+        return Step(self, batch, lookahead, reservation=getattr(description, "reservation", None))
 
     # Rows: the requests that a plain `forward` or `generate` advances together
 
@@ -175,13 +235,12 @@ class PagedCache(GroupedCache):
         if layer_idx == 0:
             self._start(key_states.shape[0], key_states.shape[2])
         states = self._step(layer_idx).update(key_states, value_states, layer_idx)
-        if layer_idx not in self.layout.indexer_layers:
-            self._finish(layer_idx)
+        self._finish(ATTENTION, layer_idx)
         return states
 
     def update_indexer(self, indexer_key_states: Tensor, layer_idx: int) -> Tensor:
         keys = self._step(layer_idx).update_indexer(indexer_key_states, layer_idx)
-        self._finish(layer_idx)
+        self._finish(INDEXER, layer_idx)
         return keys
 
     def update_compressed_states(
@@ -190,16 +249,16 @@ class PagedCache(GroupedCache):
         step = self._step(layer_idx)
         if attention_mask.ndim != 2:
             raise ValueError("PagedCache takes no packed sequences; use prepare() for requests of uneven length")
-        if not self._counted:
+        if self._padding is None:
             # The model leaves padding out of the indexer's keys, so that group has lengths of its own.
-            before, after = attention_mask[:, -query_length - 1], attention_mask[:, -1]
+            # A slice leaves `query_length` symbolic, which an index would not.
+            before, after = attention_mask[:, -query_length - 1 :][:, 0], attention_mask[:, -1]
             batch = Batch.padded(after - before, after, step.batch.block_table, self.block_size, query_length)
             builder = step.builders[INDEXER]
             step.reads[INDEXER], step.slots[INDEXER] = builder.build(batch), builder.slots(batch)
-            self._rows.padding.copy_((step.batch.seq_lens - after).max())
-            self._counted = True
+            self._padding = step.batch.seq_lens - after
         keys = step.update_compressed_states(states, layer_idx, attention_mask, query_length, group_size)
-        self._finish(layer_idx)
+        self._finish(INDEXER, layer_idx)
         return keys
 
     def _start(self, rows: int, tokens: int) -> None:
@@ -207,24 +266,24 @@ class PagedCache(GroupedCache):
             # From here, a forward that failed looks the same as a model that skips its last cache update.
             warnings.warn(
                 f"the last forward did not reach layer {self.layout.last_layer}'s cache, so PagedCache dropped its "
-                "tokens. Unless it failed, this model needs prepare() in place of a plain forward or generate",
+                "tokens. Unless it failed, the model does not store what its config says",
                 stacklevel=2,
             )
         table = self._rows.start(rows, tokens)
         counts = table.new_full((rows,), tokens)
         batch = Batch.padded(counts, counts + self._rows.length, table, self.block_size, tokens)
-        self._running, self._counted = Step(self, batch, aligned=False), False
+        self._running, self._padding = Step(self, batch, aligned=False), None
 
     def _step(self, layer: int) -> Step:
         if self._running is None:
             raise ValueError(f"layer {layer} ran outside the model's forward; give it a step from prepare()")
         return self._running
 
-    def _finish(self, layer: int) -> None:
-        if layer == self.layout.last_layer:
-            batch = self._step(layer).batch
-            self._rows.finish(batch.block_table, batch.positions.shape[1])
-            self._running, self._counted = None, False
+    def _finish(self, group: str, layer: int) -> None:
+        if self.is_last_write(group, layer):
+            batch, pool = self._step(layer).batch, self.groups[group].pools[layer][-1]
+            self._rows.finish(batch.block_table, batch.positions.shape[1], self._padding, pool)
+            self._running, self._padding = None, None
 
     def crop(self, tokens_to_remove: int) -> None:
         """Removes the last `-tokens_to_remove` tokens of every row."""
@@ -240,6 +299,7 @@ class PagedCache(GroupedCache):
         self._rows.keep(torch.arange(len(self.rows))[torch.as_tensor(indices).cpu()].tolist())
 
     def batch_repeat_interleave(self, repeats: int) -> None:
+        _expect_at_least(0, repeats=operator.index(repeats))
         self._rows.keep([row for row in range(len(self.rows)) for _ in range(repeats)])
 
     def reset(self) -> None:
@@ -247,7 +307,7 @@ class PagedCache(GroupedCache):
         self.select([])
         for request in self.lengths:
             self.allocator.remove(request)
-        self._rows.lookback = 0
+        self._running = None
 
 
 def _expect_at_least(least: int, **numbers: int | None) -> None:

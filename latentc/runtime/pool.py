@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..ir.torch_internals import mark_static_address
-from .allocator import BlockAllocator
+from .allocator import BlockAllocator, Copies
 from .groups import CacheGroup
 
 
@@ -37,10 +37,12 @@ class Pool:
 
     def extend(self, counts: Mapping[Hashable, int], **room: Any) -> None:
         """`BlockAllocator.extend`, with the copies that it asks for."""
-        if copies := self.allocator.extend(counts, **room):
-            sources, targets = self.upload(np.array(copies)).T
-            for group in self.groups.values():
-                group.copy_blocks(sources, targets)
+        self.allocator.extend(counts, copy=self._copy_blocks, **room)
+
+    def _copy_blocks(self, copies: Copies) -> None:
+        sources, targets = self.upload(np.array(copies)).T
+        for group in self.groups.values():
+            group.copy_blocks(sources, targets)
 
     def upload(self, array: np.ndarray, out: Tensor | None = None) -> Tensor:
         source = torch.from_numpy(array)

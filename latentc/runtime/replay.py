@@ -26,8 +26,21 @@ class _Captured:
     function: Callable[..., Any]
     description: Tensor
     inputs: list[Tensor]
+    padding: list[Tensor]  # one token's worth of each input
     graph: torch.cuda.CUDAGraph | None = None
     outputs: Any = None
+    loaded: Shape = (0, 0)
+
+    def load(self, inputs: Sequence[Tensor], rows: int, tokens: int) -> None:
+        if rows < self.loaded[0] or tokens < self.loaded[1]:
+            # An earlier call's inputs would show in this one's padding, and a bad one would fail it too.
+            for buffer, padding in zip(self.inputs, self.padding, strict=True):
+                buffer.copy_(padding)
+        self.loaded = rows, tokens
+        for buffer, given in zip(self.inputs, inputs, strict=True):
+            target = buffer if buffer.shape == given.shape else buffer[:rows, :tokens]
+            # Whoever passes pinned memory may reuse it at once, so only that copy has to wait.
+            target.copy_(given, non_blocking=given.is_cuda or not given.is_pinned())
 
     def run(self) -> Any:
         if self.graph is None:
@@ -80,25 +93,16 @@ class Replay:
         self._check(inputs, rows, tokens)
         shape = next((shape for shape in self._captured if rows <= shape[0] and tokens <= shape[1]), (rows, tokens))
         captured = self._captured.get(shape)
-        description = self.cache.reserve(
-            counts, self.lookahead, shape, None if captured is None else captured.description
-        )
-        try:
-            with torch.no_grad():
-                if captured is None:
-                    outputs = self._uncaptured(description, *(given.to(self._device) for given in inputs))
-                else:
-                    for buffer, given in zip(captured.inputs, inputs, strict=True):
-                        # Whoever passes pinned memory may reuse it at once, so only that copy has to wait.
-                        buffer[:rows, :tokens].copy_(given, non_blocking=given.is_cuda or not given.is_pinned())
-                    outputs = captured.run()
-        except BaseException:
-            for request, count in counts.items():
-                self.cache.rollback(request, count)
-            raise
-        if isinstance(outputs, Tensor):
-            return outputs[:rows].clone()
-        return tuple(output[:rows].clone() for output in outputs)
+        out = None if captured is None else captured.description
+        with self.cache.reserving(counts, self.lookahead, shape, out) as description, torch.no_grad():
+            if captured is None:
+                outputs = self._uncaptured(description, *(given.to(self._device) for given in inputs))
+            else:
+                captured.load(inputs, rows, tokens)
+                outputs = captured.run()
+            if isinstance(outputs, Tensor):
+                return outputs[:rows].clone()
+            return tuple(output[:rows].clone() for output in outputs)
 
     def _check(self, inputs: Sequence[Tensor], rows: int, tokens: int) -> None:
         if not rows:
@@ -128,8 +132,9 @@ class Replay:
     @torch.no_grad()
     def _capture(self, shape: Shape) -> _Captured:
         """Every row is padding while it warms up and captures, so no cache changes."""
-        inputs = [given.to(self._device).expand(*shape, *given.shape).clone() for given in self._templates]
-        captured = _Captured(self._compile(dynamic=False), self.cache.reserve({}, 0, shape), inputs)
+        padding = [given.to(self._device, copy=True) for given in self._templates]
+        inputs = [given.expand(*shape, *given.shape).clone() for given in padding]
+        captured = _Captured(self._compile(dynamic=False), self.cache.reserve({}, 0, shape), inputs, padding)
         if self._pool is None:
             captured.run()
             return captured

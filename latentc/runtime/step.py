@@ -8,11 +8,13 @@ from torch import Tensor
 from transformers import Cache
 
 from ..hf import CACHE_KEYWORD
+from . import host_calls
 from .batch import Batch
 from .builders import build_metadata
 from .drafts import draft_batches, indexer_owner, last_kept
 from .groups import CacheGroup
 from .layout import Layout
+from .reservation import Reservation
 
 ATTENTION, INDEXER = "attention", "indexer"
 
@@ -39,6 +41,10 @@ class GroupedCache(Cache):
 
     is_linear = is_dummy = is_sliding
 
+    def is_last_write(self, group: str, layer: int) -> bool:
+        """Whether a forward stores nothing after this."""
+        return layer == self.layout.last_layer and (group == INDEXER or layer not in self.layout.indexed)
+
     def get_max_length(self, layer_idx: int | None = None) -> int:
         return self.max_length
 
@@ -51,14 +57,22 @@ class GroupedCache(Cache):
 
 
 class Step(GroupedCache):
-    """The metadata of one padded batch, built once for all layers. Running it changes nothing on the host.
+    """The metadata of one padded batch, built once for all layers. Running it changes no request's length.
 
     Call the model with `inputs()`. `lookahead` is how many positions after the batch's are reserved for drafts.
     """
 
-    def __init__(self, cache: GroupedCache, batch: Batch, lookahead: int = 0, aligned: bool = True) -> None:
+    def __init__(
+        self,
+        cache: GroupedCache,
+        batch: Batch,
+        lookahead: int = 0,
+        aligned: bool = True,
+        reservation: Reservation | None = None,
+    ) -> None:
         super().__init__(cache.layout, cache.groups, cache.max_length)
-        self.batch, self.lookahead = batch, lookahead
+        self.batch, self.lookahead, self.reservation = batch, lookahead, reservation
+        self._is_for_the_model = False
         self.builders = {name: group.builder for name, group in self.groups.items()}
         self.reads, self.slots = build_metadata(self.builders, batch)
         self.shift: Tensor | None = None
@@ -87,6 +101,7 @@ class Step(GroupedCache):
 
     def inputs(self) -> dict[str, Any]:
         """The model's keyword arguments, apart from the tokens."""
+        self._is_for_the_model = True
         mask: Any = self.attention_mask()
         if self.shift is not None:
             mask = dict.fromkeys(self.layout.counted_masks, mask)
@@ -96,7 +111,8 @@ class Step(GroupedCache):
         """The `count` one-token steps that follow this one, if each request keeps `kept` of its tokens."""
         if count > self.lookahead:
             raise ValueError(f"{count} draft steps need lookahead={count}; this step has room for {self.lookahead}")
-        return [Step(self, batch) for batch in draft_batches(self.builders, self.batch, kept, count, self.max_length)]
+        batches = draft_batches(self.builders, self.batch, kept, count, self.max_length)
+        return [Step(self, batch, reservation=self.reservation) for batch in batches]
 
     def selection_for(self, draft: "Step", indices: Tensor, kept: Tensor) -> Tensor:
         """Of this step's top-k `indices`, those of each request's last kept token, as `draft` numbers its keys."""
@@ -125,7 +141,7 @@ class Step(GroupedCache):
         return keys[:, None], values[:, None]
 
     def update_indexer(self, indexer_key_states: Tensor, layer_idx: int) -> Tensor:
-        owner = indexer_owner(layer_idx, self.layout.shares, self.layout.indexer_layers)
+        owner = indexer_owner(layer_idx, self.layout.shares, self.layout.indexed)
         return self._exchange(INDEXER, layer_idx, owner, [indexer_key_states], None)[0]
 
     def update_compressed_states(
@@ -153,6 +169,18 @@ class Step(GroupedCache):
                     f"layer {layer} gave {new.dtype} on {new.device} to a cache of {self.layout.dtype} on "
                     f"{self.layout.device}"
                 )
+        slots = self.slots[name]
+        if self.reservation is not None and self.reservation.revoked:
+            slots = host_calls.refuse_step(slots)
         if owner == layer:
-            group.write(layer, self.slots[name], [new.detach() for new in rows])
+            group.write(layer, slots, [new.detach() for new in rows])
+            self._note_progress(name, layer)
         return group.gather(owner, self.reads[name], key_slots)
+
+    def _note_progress(self, name: str, layer: int) -> None:
+        if self.reservation is None:
+            return
+        if self.is_last_write(name, layer):
+            self.reservation.interrupted = False
+        elif layer == 0 and not torch.compiler.is_compiling() and self._is_for_the_model:
+            self.reservation.interrupted = True

@@ -16,11 +16,12 @@ from ...ir import IndexerTopk, bind, formats, op_class
 from ...ir.encoding import DecodePages
 from ...ir.op import named_arguments
 from ...ir.reader import Reader
+from ...ir.unused_rows import ZeroUnused
 from ...ir.verifier import nodes_of
 from ..analysis.access import Access, Axis, Index, size_of
 from ..analysis.materialise import Materialiser
 from ..analysis.tracer import Tracer
-from ..graph import Decline, Writes, aliases, aten, shape, storages, value
+from ..graph import Decline, Writes, aten, maker, shape, storages, value
 from ..manager import Context
 from .gathers import Gather, parse_gather, row_numbers
 from .separate_addresses import indexers_own
@@ -65,12 +66,20 @@ def _fold(node: fx.Node, writes: Writes) -> None:
         node.args, node.kwargs = (), named_arguments(node) | changes
 
 
+def _look(tracer: Tracer, access: Access) -> Access:
+    """Also looks through the clearing of rows that the op never loads."""
+    access = tracer.look(access)
+    if op_class(access.node) is ZeroUnused and tracer.is_stable(access.node):
+        return tracer.look(Access(named_arguments(access.node)["rows"], access.index))
+    return access
+
+
 def _gathered_length(tracer: Tracer, cache: fx.Node) -> sympy.Expr:
     """The number of keys before any slice that cuts the last page short."""
 
     def attempt() -> sympy.Expr:
         access, dims = tracer.whole(cache, refinable=True)
-        source = tracer.look(access)
+        source = _look(tracer, access)
         if len(dims[1]) == 1 and Index.over(dims[1]) in source.index and parse_gather(tracer, source) is None:
             return shape(source.node)[source.index.index(Index.over(dims[1]))]
         return shape(cache)[1]
@@ -89,7 +98,7 @@ def _paged_arguments(tracer: Tracer, node: fx.Node, keys: sympy.Expr, writes: Wr
         field = _find_picked_field(tracer, access, key, row, stored_as)
         field = field or _find_field(tracer, access, key, row, stored_as)
         # Rows that are picked from a temporary are no paged cache.
-        if not fields and (field is None or aliases(field.gather.pool.node)[0].op == "call_function"):
+        if not fields and (field is None or maker(field.gather.pool.node).op == "call_function"):
             return {}
         if field is None:
             raise Decline(f"its {name} is not gathered and stored as its latent is")
@@ -133,7 +142,7 @@ def _find_picked_field(
     tracer: Tracer, access: Access, key: tuple[Axis, ...], row: list[tuple[Axis, ...]], stored_as: str | None
 ) -> _Field | None:
     """For keys that each sequence picks from its own gathered ones."""
-    picked = parse_gather(tracer, tracer.look(access))
+    picked = parse_gather(tracer, _look(tracer, access))
     if picked is None or len(picked.addresses) > 1 or picked.pool.varies_along(key):
         return None
     (dim,) = picked.addresses
@@ -148,7 +157,7 @@ def _find_field(
     tracer: Tracer, access: Access, key: tuple[Axis, ...], row: list[tuple[Axis, ...]], stored_as: str | None
 ) -> _Field | None:
     """`stored_as` is the format of the op's first cache, or None if this is that one."""
-    access, cache_format = tracer.look(access), stored_as or formats.PLAIN
+    access, cache_format = _look(tracer, access), stored_as or formats.PLAIN
     if stored_as is None and op_class(access.node) is DecodePages and tracer.is_stable(access.node):
         given = named_arguments(access.node)
         cache_format = given["cache_format"]

@@ -21,8 +21,7 @@ from ..analysis.access import Access, Axis, Index, size_of
 from ..analysis.cache_writes import parse_write
 from ..analysis.materialise import Materialiser
 from ..analysis.tracer import Tracer
-from ..analysis.views import VIEWS
-from ..graph import Decline, Writes, aliases, is_pure, is_size, number, op_name, shape, storages, value
+from ..graph import Decline, Writes, aliases, is_pure, is_size, maker, number, op_name, shape, storages, value
 from ..manager import Context
 from ..split_cache_writes import CACHE_ARGUMENTS, split_cache_writes
 from .gathers import Gather, parse_gather, row_numbers
@@ -58,11 +57,11 @@ def split_pool_writes(graph: fx.Graph, context: Context) -> None:
         return
     writes = Writes(graph)
     pools = [given[name] for given in readers for name in CACHE_ARGUMENTS if given.get(name) is not None]
-    candidates = sorted({node for pool in pools for node in writes.to(pool) if op_name(node) == "index_put_"})
+    candidates = sorted({node for pool in pools for node in writes.declared_to(pool) if op_name(node) == "index_put_"})
     scatters = [scatter for node in candidates if (scatter := _parse(node, writes)) is not None]
     replaced = []
     for _, alike in itertools.groupby(scatters, lambda scatter: scatter.addressing):
-        for together in _updates(list(alike)):
+        for together in _updates(list(alike), writes):
             with context.attempt("cache write", together[0].node):
                 _add_update(together, writes)
                 replaced += together
@@ -98,6 +97,8 @@ def _parse(node: fx.Node, writes: Writes) -> _Scatter | None:
         or _layout(value(gather.pool.node)) != _layout(value(target.node))
         or storages(gather.pool.node) != storages(target.node)
         or gather.pool.index[count:] != target.index[count:]
+        # `where` copies the rows before any is stored, which a kernel would not.
+        or writes.may_overlap(rows.node, target.node)
         or len(row) not in (1, 2)
         or live.varies_along(axis for group in row for axis in group)
         or not all(value(access.node).device == value(target.node).device for access in (live, rows))
@@ -112,7 +113,7 @@ def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tensor.dtype, number(tensor.storage_offset()), [(size, size != 1 and step) for size, step in steps]
 
 
-def _updates(scatters: list[_Scatter]) -> list[list[_Scatter]]:
+def _updates(scatters: list[_Scatter], writes: Writes) -> list[list[_Scatter]]:
     """Writes with the same slots, in the sets that become one op: one encoding's fields, or a latent and its rope."""
     sets: list[list[_Scatter]] = []
     for scatter in scatters:
@@ -120,8 +121,8 @@ def _updates(scatters: list[_Scatter]) -> list[list[_Scatter]]:
         if last and scatter.encoding is not None:
             joins = last[0].encoding is not None and last[0].encoding[0] is scatter.encoding[0]
         else:
-            joins = len(last) == 1 and last[0].encoding is None and _are_apart(last[0].target, scatter.target)
-            joins = joins and _can_wait([*last, scatter])
+            joins = len(last) == 1 and last[0].encoding is None and _are_apart(last[0].target, scatter.target, writes)
+            joins = joins and _can_wait([*last, scatter], writes)
         if joins:
             last.append(scatter)
         else:
@@ -129,12 +130,12 @@ def _updates(scatters: list[_Scatter]) -> list[list[_Scatter]]:
     return sets
 
 
-def _are_apart(first: fx.Node, second: fx.Node) -> bool:
+def _are_apart(first: fx.Node, second: fx.Node, writes: Writes) -> bool:
     """Whether two caches have the same slots, and are separate buffers or separate columns of one."""
     if shape(first)[:-1] != shape(second)[:-1]:
         return False
     if storages(first) != storages(second):
-        return True
+        return not writes.may_overlap(first, second)
     steps, other_steps = ([number(step) for step in value(cache).stride()] for cache in (first, second))
     gap = number(value(second).storage_offset()) - number(value(first).storage_offset())
     margins = [gap - shape(first)[-1], *(step - gap - shape(second)[-1] for step in steps[:-1])]
@@ -143,17 +144,19 @@ def _are_apart(first: fx.Node, second: fx.Node) -> bool:
     return alike and rows_nest and all(margin.is_nonnegative for margin in margins)
 
 
-def _can_wait(scatters: list[_Scatter]) -> bool:
+def _can_wait(scatters: list[_Scatter], writes: Writes) -> bool:
     """Whether all may be done at the last: nothing between them writes, or reads what they write."""
+
+    def is_written(node: fx.Node) -> bool:
+        return any(writes.may_overlap(node, scatter.target) for scatter in scatters)
+
     own = {node for scatter in scatters for node in (scatter.node, scatter.read_back)}
-    written = {memory for scatter in scatters for memory in storages(scatter.target)}
-    if any(len(scatter.read_back.users) > 1 or storages(scatter.rows.node) & written for scatter in scatters):
+    if any(len(scatter.read_back.users) > 1 or is_written(scatter.rows.node) for scatter in scatters):
         return False
     node = scatters[0].node
     while (node := node.next) is not scatters[-1].node:
-        is_view = is_size(node) or (op_name(node) in VIEWS and storages(node) <= written)
-        reads = any(storages(source) & written for source in node.all_input_nodes)
-        if node not in own and (not is_pure(node) or (reads and not is_view)):
+        is_view = is_size(node) or maker(node) is not node
+        if node not in own and (not is_pure(node) or (not is_view and any(map(is_written, node.all_input_nodes)))):
             return False
     return True
 
@@ -163,7 +166,7 @@ def _add_update(scatters: list[_Scatter], writes: Writes) -> None:
     build = Materialiser(Tracer(scatters[-1].node, writes))
     groups = first.tokens[:-1], first.tokens[-1:]
     if first.encoding is not None:
-        cache_format, caches, rows = _decoded(build, scatters, first.encoding[0])
+        cache_format, caches, rows = _decoded(build, scatters, first.encoding[0], writes)
     elif all(value(scatter.target).dtype in FLOATS and scatter.rows.dtype in FLOATS for scatter in scatters):
         cache_format, caches = formats.PLAIN, [scatter.target for scatter in scatters]
         rows = [(scatter.rows, scatter.row) for scatter in scatters]
@@ -186,7 +189,7 @@ def _add_update(scatters: list[_Scatter], writes: Writes) -> None:
 
 
 def _decoded(
-    build: Materialiser, scatters: list[_Scatter], encode: fx.Node
+    build: Materialiser, scatters: list[_Scatter], encode: fx.Node, writes: Writes
 ) -> tuple[str, list[fx.Node], list[tuple[Access, list[tuple[Axis, ...]]]]]:
     """The format, caches and unquantised rows of writes that store each result of `encode` where the format has it."""
     given, tokens = named_arguments(encode), scatters[0].rows.index[:2]
@@ -200,14 +203,15 @@ def _decoded(
     results = [scatter.encoding and scatter.encoding[1] for scatter in scatters]
     if results != list(range(len(sources) + 1)) or not whole_rows or len(scatters[0].slots.addresses) != 2:
         raise Decline("it does not store all of an 8-bit row's fields by page and offset")
-    if not build.tracer.is_stable(encode) or not _can_wait(scatters):
+    from_cache = any(writes.may_overlap(source, scatter.target) for source in sources for scatter in scatters)
+    if from_cache or not build.tracer.is_stable(encode) or not _can_wait(scatters, writes):
         raise Decline("its rows or its cache are used between the writes of their fields")
 
     cache_format, width = given["cache_format"], value(sources[0]).shape[-1]
     holders = (view for view in aliases(scatters[0].target) if view < build.anchor and view.op != "output")
     cache = next((view for view in holders if _holds(view, cache_format, width, scatters[:2])), None)
     ropes = [scatter.target for scatter in scatters[2:]]
-    if cache is None or (ropes and (cache_format != formats.FP8_ROW or not _are_apart(cache, ropes[0]))):
+    if cache is None or (ropes and (cache_format != formats.FP8_ROW or not _are_apart(cache, ropes[0], writes))):
         raise Decline(f"its fields are not where the {cache_format} format has them")
     widths = [build.tracer.axes(f"{source.name}.width", shape(source)[-1]) for source in sources]
     rows = [(Access(node, (*tokens, Index.over(axes))), [axes]) for node, axes in zip(sources, widths, strict=True)]

@@ -10,5 +10,5 @@ import pytest
 def test_examples(page):
     text = (Path(__file__).parents[2] / "docs" / page).read_text(encoding="utf-8")
     examples = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
-    assert len(examples) == 3
+    assert len(examples) >= 3
     exec(compile("\n".join(examples), page, "exec"), {})

@@ -118,6 +118,41 @@ def test_a_write_that_keeps_other_rows_than_it_replaces_skips_nothing():
     assert check_rewrite(function, *operands(), torch.tensor([78, 89]), torch.randn(2, 48)).ops["kv_update"] == 1
 
 
+def test_rows_from_the_pool_itself_are_read_before_any_is_written():
+    def function(q, pool, table, lengths, slots):
+        flat = pool.view(-1, 48)
+        skipping(flat, (slots,), slots > 0, flat[:-1].clone())
+        return attend(q, pool[table].flatten(1, 2), lengths)
+
+    check_rewrite(function, *operands(), torch.arange(1, PAGES * PAGE), options={"kernels": "interpret"})
+
+
+def raises_as_eager_does(function, *args):
+    with pytest.raises((IndexError, RuntimeError)):
+        function(*args)
+    rewritten = Rewritten(function)
+    with pytest.raises((IndexError, ValueError), match="out"):
+        rewritten(*args)
+    assert rewritten.calls(MlaAttention)[0]["block_table"] is not None
+
+
+@pytest.mark.parametrize(("spelling", "page"), [("pages", PAGES), ("index_select", -1), ("slots", -PAGES - 1)])
+def test_a_page_outside_the_pool_is_an_error_even_where_no_query_sees_it(spelling, page):
+    q, pool, table, lengths = operands()
+    table[1, 2] = page
+    raises_as_eager_does(lambda q, pool, table: attend(q, GATHERS[spelling][1](pool, table), lengths), q, pool, table)
+
+
+@pytest.mark.parametrize(("page", "offset", "live"), [(PAGES, 0, False), (3, PAGE, True), (-PAGES - 1, 7, True)])
+def test_a_write_outside_the_pool_is_an_error_even_where_it_is_skipped(page, offset, live):
+    def function(q, pool, table, lengths, pages, offsets, live, rows):
+        skipping(pool, (pages, offsets), live, rows)
+        return attend(q, pool[table].flatten(1, 2), lengths)
+
+    where = map(torch.tensor, ([2, page], [0, offset], [True, live]))
+    raises_as_eager_does(function, *operands(), *where, torch.randn(2, 48))
+
+
 @pytest.mark.parametrize("changed", ["pool", "table"])
 def test_a_gather_stays_if_its_sources_change_before_the_attention(changed):
     def function(q, pool, table, lengths):
@@ -242,9 +277,11 @@ def test_steps_of_any_size_share_a_graph_with_symbolic_sizes():
 
 
 @pytest.mark.models
-def test_several_decode_steps_in_one_graph_cross_pages_without_asking_the_host_first():
+@pytest.mark.parametrize("as_on_a_gpu", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_several_decode_steps_in_one_graph_cross_pages_without_asking_the_host_first(as_on_a_gpu):
     model, ids = model_of("deepseek_v3", num_hidden_layers=1), padded([tokens(12, 0)])
     cache = latentc.PagedCache(model, 12, 32, page_size=2)
+    cache._rows.decodes_count_on_device = as_on_a_gpu
     arguments = families.cache_argument(model, cache)
     model(ids[:, :3], **arguments)
     rewritten = Rewritten(lambda three: torch.cat([model(one, **arguments).logits for one in three.split(1, 1)], 1))
@@ -271,3 +308,18 @@ def test_inductor_updates_eight_bit_pools_in_place():
             assert_logits(logits, model(part, **families.cache_argument(model, eagers)).logits)
     assert [report.ops for report in reports] == [{"kv_update": 2, "indexer_topk": 1, "sparse_attention": 1}]
     assert 0 < max(event.cpu_memory_usage for event in profile.events()) < min(b.nbytes for b in ours.buffers()) // 4
+
+
+@pytest.mark.models
+@pytest.mark.once
+@quiet
+def test_a_sparse_models_forward_lowers_whole_with_dynamic_sizes():
+    model, history = model_of("deepseek_v32", num_hidden_layers=1), tokens(18, 0)
+    cache = families.cache_argument(model, latentc.PagedCache(model, 128, 32, page_size=8))
+    model(padded([history[:11]]), **cache)
+    compiled = torch.compile(model, backend=without_inductor, dynamic=True, fullgraph=True)
+    with latentc.record() as reports:
+        logits = [compiled(padded([part]), **cache).logits[0] for part in (history[11:16], history[16:])]
+    assert_logits(torch.cat(logits), solo_logits(model, history)[11:])
+    ops = {"kv_update": 2, "indexer_topk": 1, "sparse_attention": 1}
+    assert [(report.ops, report.declined) for report in reports] == [(ops, [])]
