@@ -7,13 +7,16 @@ import sympy
 from torch import fx
 
 from ..ir import RankSelection, SparseAttention, op_class
+from ..ir.index_checks import CheckIndices
 from ..ir.op import named_arguments
 from ..ir.sizes import Prover
 from ..ir.verifier import nodes_of
 from .analysis.views import BROADCASTS, CONCATENATIONS, COPIES, PADS, RESHAPES
 from .builder import Builder
 from .graph import (
+    Writes,
     arguments,
+    aten,
     descendants,
     fake_mode_of,
     is_pointwise,
@@ -32,11 +35,12 @@ _VISIBILITY = ("key_start", "key_end", "mask", "holes")
 
 
 def drop_ranking(graph: fx.Graph, context: Context) -> None:
+    writes = Writes(graph)
     for node in nodes_of(graph, RankSelection):
         given = named_arguments(node)
         between = sorted(descendants(node, lambda user: op_class(user) is None and not is_size(user) and is_pure(user)))
         between = [user for user in between if not is_size(user)]
-        if _ignores_order(node, between) and _ignores_filling(node, between):
+        if _ignores_order(node, between) and _ignores_filling(node, between, writes):
             build = Builder(node)
             for user in list(node.users):
                 build.replace(user, given["indices" if user.args[1] else "scores"])
@@ -58,6 +62,8 @@ def _ignores_order(node: fx.Node, users: list[fx.Node]) -> bool:
     prover = Prover(fake_mode_of(node.graph).shape_env)
     known = {node: _Runs(shape(named_arguments(node)["indices"])[-1], node)}
     for user in users:
+        if op_class(user) is CheckIndices:
+            continue
         shuffled = [source for source in user.all_input_nodes if source in known]
         runs = known[shuffled[0]]
         if op_class(user) is SparseAttention:
@@ -81,6 +87,8 @@ def _after(prover: Prover, node: fx.Node, shuffled: list[fx.Node], runs: _Runs) 
         others = [source for source in node.all_input_nodes if is_tensor(source) and source not in shuffled]
         alike = all(shape(source)[: dim + 1 or None] == shape(node)[: dim + 1 or None] for source in shuffled)
         return runs if alike and all(shape(t)[dim : dim + 1 or None] in ((), (1,)) for t in others) else None
+    if node.target is aten.view.dtype:
+        return None
     if name in _RELABELLING and node.args[0] in shuffled:
         if name in RESHAPES and runs.spread:
             # A pooled indexer selects groups, and lists the tokens of each.
@@ -102,20 +110,26 @@ def _after(prover: Prover, node: fx.Node, shuffled: list[fx.Node], runs: _Runs) 
     return _Runs(shape(node)[-1], node) if extends and all(shape(s)[-1] == runs.length for s in shuffled) else None
 
 
-def _ignores_filling(node: fx.Node, users: list[fx.Node]) -> bool:
+def _ignores_filling(node: fx.Node, users: list[fx.Node], writes: Writes) -> bool:
     """Whether -1 will do in place of the hidden keys that `torch.topk` returns when too few are visible."""
-    indexer = named_arguments(named_arguments(node)["indices"].args[0])
-    if all(indexer.get(name) is None for name in _VISIBILITY):
+    selecting = named_arguments(node)["indices"].args[0]
+    indexer = named_arguments(selecting)
+    hiding = [indexer[name] for name in _VISIBILITY if indexer.get(name) is not None]
+    if not hiding:
         return True
     if named_arguments(node)["fill"] == -math.inf and _discarded_by_score(node):
         return True
     # Otherwise the indices must arrive as they are, at attentions that hide the same keys anyway.
-    attentions = [named_arguments(user) for user in users if op_class(user)]
+    attentions = [user for user in users if op_class(user) is SparseAttention]
+    readings = list(map(named_arguments, attentions))
     return (
         all(user.args[1] == 1 for user in node.users)
-        and all(op_class(user) or (op_name(user) in _RELABELLING and value(user).dtype.itemsize >= 4) for user in users)
-        and all(shape(given["indices"]) == shape(named_arguments(node)["indices"]) for given in attentions)
-        and all(given.get(name) is indexer.get(name) for given in attentions for name in _VISIBILITY)
+        and all(
+            user in attentions or (op_name(user) in _RELABELLING and value(user).dtype.itemsize >= 4) for user in users
+        )
+        and all(shape(given["indices"]) == shape(named_arguments(node)["indices"]) for given in readings)
+        and all(given.get(name) is indexer.get(name) for given in readings for name in _VISIBILITY)
+        and not any(writes.between(tensor, selecting, attention) for tensor in hiding for attention in attentions)
     )
 
 

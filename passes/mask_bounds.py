@@ -15,10 +15,10 @@ from ..ir.op import named_arguments
 from ..ir.reader import Reader, hiding_threshold
 from ..ir.sizes import expression
 from ..ir.verifier import nodes_of
-from .analysis.access import Access, size_of
+from .analysis.access import size_of
 from .analysis.key_ranges import KeyRanges
 from .analysis.materialise import Materialiser
-from .analysis.scores import HIDING_SCORE, emit_mask, parse_mask
+from .analysis.scores import emit_mask, parse_mask
 from .analysis.tracer import Tracer
 from .builder import Builder
 from .graph import Writes, shape, value
@@ -29,7 +29,11 @@ def mask_bounds(graph: fx.Graph, context: Context) -> None:
     writes = Writes(graph)
     for node in nodes_of(graph, Reader):
         given = named_arguments(node)
-        if given.get("mask") is not None and given.get("holes") is None and shape(given["mask"])[-1] != 0:
+        if given.get("mask") is None or given.get("holes") is not None:
+            continue
+        # A width of 1 is broadcast over the cache, and so bounds nothing.
+        width = shape(given["mask"])[-1]
+        if width != 0 and (width != 1 or expression(bind(node).capacity) == 1):
             with context.attempt("mask", node):
                 node.args, node.kwargs = (), given | _bounds(Materialiser(Tracer(node, writes)), node)
 
@@ -38,19 +42,8 @@ def _bounds(build: Materialiser, node: fx.Node) -> dict[str, fx.Node | None]:
     given, tracer = named_arguments(node), build.tracer
     access, (batch, queries, heads, key) = tracer.whole(given["mask"])
     ranges = KeyRanges(build, (batch, queries), key, value(given["mask"]).device)
-
-    def is_triangle(factor: float, bias: Access) -> bool:
-        if not key or tracer.computed_by(bias) not in ("tril", "triu"):
-            return False
-        fill = tracer.constant(Access(bias.node.all_input_nodes[0], bias.index))
-        return fill is not None and factor * fill <= HIDING_SCORE and ranges.take_triangle(bias, inside=False)
-
     parsed = parse_mask(tracer, access)
-    rest = dataclasses.replace(
-        parsed,
-        conditions=[condition for condition in parsed.conditions if not ranges.take(condition)],
-        biases=[bias for bias in parsed.biases if not is_triangle(*bias)],
-    )
+    rest = dataclasses.replace(parsed, conditions=tuple(each for each in parsed.conditions if not ranges.take(each)))
     mask, holes = emit_mask(build, rest, (batch, queries, heads), key), None
     if mask is not None:
         start, end, holes = _reduce(build, mask)

@@ -8,6 +8,7 @@ from torch import fx
 from ..ir.checks import FLOATS
 from .analysis.access import size_of
 from .analysis.attention_ops import BetterDense, Ordinary, Unsupported, emit_over_heads, emit_over_latent
+from .analysis.index_ranges import keep_index_check
 from .analysis.latent import ExpandedCache
 from .analysis.lineage import resembles_mla
 from .analysis.materialise import Materialiser
@@ -72,6 +73,9 @@ def _rewrite(site: Site, writes: Writes, context: Context, sparse: bool) -> None
                 context.declined.append(Declined.at(site.result, "cache" if stored else "up-projection", str(decline)))
         if attention.feature != whole.feature:
             out = build.constant_pad_nd(out, [0, size_of(whole.feature) - size_of(attention.feature)])
-        return build.rearranged(out, [*roles.rows, whole.feature], whole.dims)
+        out = build.rearranged(out, [*roles.rows, whole.feature], whole.dims)
+        if selection is not None:
+            keep_index_check(tracer, selection.scatter)
+        return out
 
     build.replace(site.result, tracer.match(attempt))

@@ -1,6 +1,5 @@
 """Replaces a top-k over ReLU-weighted scores by `indexer_topk`."""
 
-import dataclasses
 import functools
 import math
 from dataclasses import dataclass
@@ -11,10 +10,12 @@ from torch import fx
 
 from ..ir import IndexerTopk, RankSelection, op_class
 from ..ir.checks import FLOATS
+from ..ir.index_checks import CheckIndices
 from ..ir.reader import hiding_threshold
 from .analysis.access import Access, Axis, size_of
-from .analysis.arithmetic import scaled
-from .analysis.contraction import as_contraction, summand
+from .analysis.arithmetic import MOST_STEPS, scaled
+from .analysis.contraction import as_contraction, is_plain_sum, summand
+from .analysis.filled_keys import emit_split_scores
 from .analysis.lineage import nearest_products
 from .analysis.materialise import Materialiser
 from .analysis.scores import Scores, emit_mask, parse_mask
@@ -76,15 +77,14 @@ def _rewrite(tracer: Tracer, ranking: _Ranking) -> None:
     ranked, dims = tracer.whole(ranking.scores, refinable=True)
     dim = ranking.dim
     key = dims[dim]
-    scores = parse_mask(tracer, ranked)
-    candidates = ((bias, _weighted_relu(tracer, bias[1])) for bias in scores.biases)
-    bias, found = next(((bias, found) for bias, found in candidates if found), (None, None))
+    scores = parse_mask(tracer, ranked, seeks=lambda term: _weighted_relu(tracer, term, set()) is not None)
+    factor, term = next(iter(scores.sought), (1.0, None))
+    found = term and _weighted_relu(tracer, term, set())
     # A bare ReLU under a top-k is a sparse activation, and one that does not vary by key is an MLP's.
-    if bias is None or found is None or not (found.heads or found.weights):
+    if not found or not (found.heads or found.weights):
         return
     if (key and not found.inner.varies_along(key)) or not nearest_products([found.inner.node]):
         return
-    scores = dataclasses.replace(scores, biases=[other for other in scores.biases if other is not bias])
 
     inner_factor, inner = scaled(tracer, found.inner)
     product = as_contraction(tracer, inner)
@@ -103,20 +103,24 @@ def _rewrite(tracer: Tracer, ranking: _Ranking) -> None:
         raise Decline("its weights depend on the key")
     if {keys.dtype, queries.dtype} - set(FLOATS):
         raise Decline("its queries or keys are not floats")
+    factor *= found.factor * inner_factor
+    working = torch.promote_types(ranked.dtype, torch.float32)
+    if not torch.finfo(working).tiny <= abs(factor) <= torch.finfo(working).max:
+        raise Decline(f"its scales come to {factor}, which {working} does not hold")
     _check_hidden_scores(tracer.anchor, scores)
 
     build = Materialiser(tracer)
     rows = [axis for group in dims for axis in group if axis not in key]
     groups = [axis for axis in rows if axis in keys.axes], [axis for axis in rows if axis not in keys.axes]
-    working = torch.promote_types(ranked.dtype, torch.float32)
     sizes = [size_of(group) for group in (*groups, found.heads)]
-    weights = build.full(sizes, bias[0] * found.factor * inner_factor, dtype=working, device=value(keys.node).device)
+    weights = build.full(sizes, factor, dtype=working, device=value(keys.node).device)
     for weight in found.weights:
         weights = build.mul(weights, build.tensor(weight, *groups, found.heads, broadcast=True))
     mask = emit_mask(build, scores, (*groups, ()), key)
+    q = build.tensor(queries, *groups, found.heads, product.summed)
     selected = build.op(
         IndexerTopk,
-        q=build.tensor(queries, *groups, found.heads, product.summed),
+        q=build.cast(q, working) if working == torch.float64 else q,
         weights=weights,
         key_cache=build.tensor(keys, groups[0], key, product.summed),
         k=ranking.k,
@@ -125,8 +129,16 @@ def _rewrite(tracer: Tracer, ranking: _Ranking) -> None:
     fill = max(scores.fills, default=-math.inf)
     ordered = build.op(RankSelection, scores=build.item(selected, 0), indices=build.item(selected, 1), fill=fill)
     results = [build.item(ordered, 0), build.item(ordered, 1)]
-    if mask is not None and scores.biases:
+    if mask is not None and scores.bias and (scores.unfilled or 0 in ranking.results.values()):
         results[0] = _with_mask_values(build, results[0], results[1], mask, fill)
+    if scores.unfilled:
+        # Keys with a finite fill compete with the op's picks, so the model's own ranking decides among both.
+        filled = build.select(emit_split_scores(build, scores, *groups, (), key)[0], 2, 0)
+        filled = build.cast(build.spanning(filled, *groups, key), ranked.dtype)
+        best = build.maximum(build.cast(results[0], ranked.dtype), build.gather(filled, 2, results[1]))
+        both = build.rearranged(build.scatter(filled, 2, results[1], best), [*groups, key], dims)
+        tracer.anchor.replace_input_with(ranking.scores, both)
+        return
     place = tracer.axes("place", ranking.k)
     laid_out = [
         build.rearranged(result, [*groups, place], [*dims[:dim], place, *dims[dim + 1 :]]) for result in results
@@ -135,8 +147,11 @@ def _rewrite(tracer: Tracer, ranking: _Ranking) -> None:
         build.replace(user, laid_out[which])
 
 
-def _weighted_relu(tracer: Tracer, access: Access) -> _WeightedRelu | None:
+def _weighted_relu(tracer: Tracer, access: Access, tried: set[fx.Node]) -> _WeightedRelu | None:
     factor, access = scaled(tracer, access)
+    if access.node in tried or len(tried) > MOST_STEPS or not access.dtype.is_floating_point:
+        return None
+    tried.add(access.node)
     name = tracer.computed_by(access)
     options: list[tuple[Access, tuple[Access, ...], tuple[Axis, ...]]] = []
     if name in ("relu", "clamp", "clamp_min", "clip", "maximum"):
@@ -145,7 +160,7 @@ def _weighted_relu(tracer: Tracer, access: Access) -> _WeightedRelu | None:
         return _WeightedRelu(source, factor) if is_relu else None
     if (product := as_contraction(tracer, access)) is not None:
         options = [(product.left, (product.right,), product.summed), (product.right, (product.left,), product.summed)]
-    elif name == "sum" and value(access.node.args[0]).ndim:  # type: ignore[arg-type]
+    elif name == "sum" and is_plain_sum(tracer, access):
         terms, heads = summand(tracer, access)
         options = [(terms, (), heads)]
     elif name == "mul":
@@ -156,7 +171,7 @@ def _weighted_relu(tracer: Tracer, access: Access) -> _WeightedRelu | None:
             else []
         )
     for inner, weights, heads in options:
-        if (found := _weighted_relu(tracer, inner)) is not None:
+        if (found := _weighted_relu(tracer, inner, tried)) is not None:
             return _WeightedRelu(found.inner, factor * found.factor, weights + found.weights, heads + found.heads)
     return None
 
@@ -166,7 +181,7 @@ def _check_hidden_scores(node: fx.Node, scores: Scores) -> None:
     if len(set(scores.fills)) <= 1 and not scores.graded_fills:
         return
     reached = descendants(node, lambda user: is_pure(user) and op_class(user) is None)
-    if any(not is_pure(user) for user in reached):
+    if any(not is_pure(user) and op_class(user) is not CheckIndices for user in reached):
         raise Decline(
             "its results are used outside attention, and its mask leaves hidden keys in an order of their own"
         )

@@ -2,11 +2,12 @@
 
 import itertools
 
+import torch
 from torch import fx
 
 from .analysis.contraction import parse_equation
 from .builder import Builder
-from .graph import arguments, op_name
+from .graph import arguments, op_name, value
 from .manager import Context
 
 
@@ -19,10 +20,18 @@ def pair_einsums(graph: fx.Graph, context: Context) -> None:
         build, operands = Builder(node), list(zip(subscripts, given["tensors"], strict=True))
         while len(operands) > 1:
             pairs = itertools.combinations(range(len(operands)), 2)
-            first, second, kept = max((_joined(operands, *pair, output) for pair in pairs), key=lambda way: way[0])[1:]
+            ways = [_joined(operands, *pair, output) for pair in pairs]
+            # Eager goes from the left, where a scale may be what keeps an fp16 product in range.
+            if value(node).dtype == torch.float16 and _is_scaling(operands[0][0], operands[1][0]):
+                ways = ways[:1]
+            first, second, kept = max(ways, key=lambda way: way[0])[1:]
             (right, other), (left, one) = operands.pop(second), operands[first]
             operands[first] = kept, build.einsum(f"{left},{right}->{kept}", [one, other])
         build.replace(node, operands[0][1])
+
+
+def _is_scaling(left: str, right: str) -> bool:
+    return set(left) <= set(right) or set(right) <= set(left)
 
 
 def _joined(operands: list[tuple[str, fx.Node]], first: int, second: int, output: str) -> tuple[bool, int, int, str]:

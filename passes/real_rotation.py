@@ -8,6 +8,7 @@ from .graph import Writes, arguments, is_tensor, op_name, storages, value
 from .manager import Context
 
 Parts = tuple[fx.Node, fx.Node]
+_MOST_DEPTH = 16
 
 
 def real_rotation(graph: fx.Graph, context: Context) -> None:
@@ -30,21 +31,21 @@ def _is_plain_complex(node: object) -> bool:
     return is_tensor(node) and value(node).dtype == torch.complex64 and not value(node).is_conj()  # type: ignore[arg-type]
 
 
-def _parts(build: Builder, node: fx.Node, writes: Writes) -> Parts:
+def _parts(build: Builder, node: fx.Node, writes: Writes, depth: int = _MOST_DEPTH) -> Parts:
     """The real and imaginary parts, from before the tensor became complex if the way there is plain."""
     name, sources = op_name(node), node.all_input_nodes
-    if not any(map(writes.to, sources)):
+    if depth and not any(map(writes.to, sources)):
         if name == "view_as_complex":
             return build.select(sources[0], -1, 0), build.select(sources[0], -1, 1)
         if name == "polar":
             length, angle = arguments(node)["abs"], arguments(node)["angle"]
             return build.mul(length, build.cos(angle)), build.mul(length, build.sin(angle))
         if name == "to" and storages(node) == storages(sources[0]):
-            return _parts(build, sources[0], writes)
+            return _parts(build, sources[0], writes, depth - 1)
         scales = name == "mul" and isinstance(node.args[1], (int, float))
         if (scales or name == "unsqueeze") and _is_plain_complex(sources[0]):
             real, imaginary = (
-                build.call(node.target, part, node.args[1]) for part in _parts(build, sources[0], writes)
+                build.call(node.target, part, node.args[1]) for part in _parts(build, sources[0], writes, depth - 1)
             )
             return real, imaginary
     pairs = build.view_as_real(node)

@@ -2,12 +2,27 @@
 
 from collections.abc import Sequence
 
+import torch
+
 from ..graph import arguments
 from .access import Access, Axis, Gain
 from .contraction import Contraction, as_fused_sum
 from .tracer import Tracer
 
 _DIVISIONS = ("div", "true_divide", "divide")
+# How many ops deep any walk goes. What lies further back is left to the model's own ops.
+MOST_STEPS = 100
+# A factor beyond this, or its inverse, stays in its place: without it even an fp32 product may be out of range.
+_MOST_FACTOR = 2.0**32
+
+
+def look_exactly(tracer: Tracer, access: Access) -> Access:
+    """As `tracer.look`, but not through a cast that rounds."""
+    for step in tracer.trail(access):
+        if step.dtype != access.dtype and torch.promote_types(step.dtype, access.dtype) != access.dtype:
+            break
+        access = step
+    return access
 
 
 def _factors(tracer: Tracer, access: Access) -> list[tuple[Access, object, bool]]:
@@ -20,17 +35,24 @@ def _factors(tracer: Tracer, access: Access) -> list[tuple[Access, object, bool]
     return [reading for reading in readings if isinstance(reading[0], Access) and reading[0].dtype.is_floating_point]
 
 
-def scaled(tracer: Tracer, access: Access) -> tuple[float, Access]:
+def scaled(tracer: Tracer, access: Access, furthest: float = _MOST_FACTOR) -> tuple[float, Access]:
     """`access` as a number times the earliest tensor that it is a multiple of."""
-    access = tracer.look(access)
-    if tracer.computed_by(access) == "neg":
-        factor, inner = scaled(tracer, tracer.argument(access, access.node.args[0]))
-        return -factor, inner
+    factor, access = 1.0, tracer.look(access)
+    for _ in range(MOST_STEPS):
+        step = _multiple(tracer, access)
+        if step is None or not 1 / furthest <= abs(factor * step[0]) <= furthest:
+            break
+        factor, access = factor * step[0], tracer.look(step[1])
+    return factor, access
+
+
+def _multiple(tracer: Tracer, access: Access) -> tuple[float, Access] | None:
+    if tracer.computed_by(access) == "neg" and access.dtype.is_floating_point:
+        return -1.0, tracer.argument(access, access.node.args[0])
     for tensor, other, divides in _factors(tracer, access):
         if multiplier := tracer.constant(other):
-            factor, inner = scaled(tracer, tensor)
-            return factor / multiplier if divides else factor * multiplier, inner
-    return 1.0, access
+            return 1 / multiplier if divides else multiplier, tensor
+    return None
 
 
 def as_gained(tracer: Tracer, access: Access, key: Sequence[Axis]) -> tuple[Access, Gain] | None:

@@ -1,6 +1,8 @@
 """Builds the op for a recognised attention. Its result is `[batch, queries, heads, feature]`."""
 
+import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,9 +12,10 @@ from ...ir import MlaAttention, SparseAttention
 from ...ir.checks import FLOATS
 from ..graph import Decline, Writes, value
 from .access import size_of
+from .filled_keys import with_filled_keys
 from .latent import Latent, Term, find_latent, terms_of
 from .materialise import Materialiser
-from .projection import Projection, emit_applied, emit_bias
+from .projection import Monomial, Projection, emit_applied, emit_bias
 from .repetition import without_repeats
 from .roles import Roles, is_compression, latent_roles
 from .scores import emit_mask
@@ -35,7 +38,7 @@ class BetterDense(Decline):
 def emit_over_latent(
     build: Materialiser, writes: Writes, attention: SoftmaxAttention, selection: Selection | None
 ) -> tuple[Roles, fx.Node]:
-    tracer, dtype = build.tracer, value(build.anchor).dtype
+    tracer = build.tracer
     latent = find_latent(tracer, attention)
     roles = latent_roles(tracer, attention, latent, selection)
     content, keys, values = latent.content, latent.keys, latent.values
@@ -46,15 +49,16 @@ def emit_over_latent(
     if selection is not None and selection.indices.varies_along(roles.heads):
         raise BetterDense
 
-    operands = _rope(build, attention, latent, roles) | {"scale": content.factor}
+    dtype = _working_dtype(build, [term for term in (content, latent.rope) if term], keys, values)
+    operands = _rope(build, attention, latent, roles, dtype) | {"scale": content.factor}
     # A bias on the keys adds the same number to all of a query's scores, which a plain softmax does not notice.
-    if keys and keys.bias and (attention.sink or attention.scores.softcap):
-        raise Unsupported("its keys have a bias, which matters under a soft cap or beside a sink")
-    operands["latent_cache"] = build.tensor(latent.rows, roles.batch, attention.key, [latent.width])
-    q = _query(build, content, roles)
+    if keys and keys.bias and (attention.sink or attention.scores.softcap or attention.scores.unfilled):
+        raise Unsupported("its keys have a bias, which matters under a soft cap, or beside a sink or a finite fill")
+    operands["latent_cache"] = cache = build.tensor(latent.rows, roles.batch, attention.key, [latent.width])
+    q = _query(build, content, roles, dtype)
     # The op chooses where to apply plain matrices. Anything else is absorbed here.
-    if keys and values and len(keys.weight) == len(values.weight) == 1:
-        operands["key_weight"], operands["value_weight"] = (_matrix(build, side, roles) for side in (keys, values))
+    if keys and values and keys.is_one_matrix and values.is_one_matrix:
+        operands["key_weight"], operands["value_weight"] = (_matrix(build, x, roles, dtype) for x in (keys, values))
         operands["q"] = build.cast(_gained(build, q, keys, roles), dtype)
         results = _attend(build, attention, selection, roles, operands)
         out = _gained(build, build.item(results, 0), values, roles)
@@ -62,15 +66,37 @@ def emit_over_latent(
         operands["q"] = build.cast(emit_applied(build, keys, q, roles.rows, backwards=True), dtype) if keys else q
         results = _attend(build, attention, selection, roles, operands)
         out = emit_applied(build, values, build.item(results, 0), roles.rows) if values else build.item(results, 0)
-    if values and values.bias:
-        bias = emit_bias(build, values, *roles.rows, attention.feature)
+    bias = emit_bias(build, values, dtype, *roles.rows, attention.feature) if values and values.bias else None
+    if bias is not None:
         out = build.add(out, build.mul(bias, _total_weight(build, attention, roles, build.item(results, 1))))
+
+    def mix(weights: fx.Node) -> fx.Node:
+        mixed = build.cast(_weighted_sum(build, "bqhk,bkc->bqhc", weights, cache), dtype)
+        mixed = emit_applied(build, values, mixed, roles.rows) if values else mixed
+        return mixed if bias is None else build.add(mixed, build.mul(bias, build.sum(weights, [-1], True)))
+
+    if attention.scores.unfilled:
+        out = with_filled_keys(build, attention, roles.rows, out, build.item(results, 1), mix)
     return roles, out
 
 
-def _matrix(build: Materialiser, projection: Projection, roles: Roles) -> fx.Node:
-    matrix = build.tensor(projection.weight[0].matrices[0], roles.heads, projection.outputs, [projection.width])
-    return build.cast(matrix, value(build.anchor).dtype)
+def _working_dtype(build: Materialiser, terms: Sequence[Term], *projections: Projection | None) -> torch.dtype:
+    """The attention's own, unless that is fp16 and a scale changes places, which may be what keeps a value in range."""
+    parts: list[Term | Monomial] = [*terms, *(monomial for side in projections if side for monomial in side.weight)]
+    factors = [term.factor / terms[0].factor for term in terms[1:]] + [part.factor for part in parts[len(terms) :]]
+    moves = any(part.gains or part.exceeds_fp16 for part in parts) or not all(math.isclose(abs(f), 1) for f in factors)
+    dtype = value(build.anchor).dtype
+    return torch.float32 if dtype == torch.float16 and moves else dtype
+
+
+def _weighted_sum(build: Materialiser, equation: str, weights: fx.Node, rows: fx.Node) -> fx.Node:
+    dtype = torch.promote_types(value(build.anchor).dtype, value(rows).dtype)
+    return build.einsum(equation, [build.cast(weights, dtype), build.cast(rows, dtype)])
+
+
+def _matrix(build: Materialiser, projection: Projection, roles: Roles, dtype: torch.dtype) -> fx.Node:
+    (matrix,) = projection.weight[0].matrices
+    return build.cast(build.tensor(matrix, roles.heads, projection.outputs, [projection.width]), dtype)
 
 
 def _gained(build: Materialiser, rows: fx.Node, projection: Projection, roles: Roles) -> fx.Node:
@@ -79,14 +105,17 @@ def _gained(build: Materialiser, rows: fx.Node, projection: Projection, roles: R
     return build.gained(rows, monomial.factor, monomial.gains, *roles.rows, projection.outputs)
 
 
-def _query(build: Materialiser, term: Term, roles: Roles, factor: float = 1.0) -> fx.Node:
+def _query(build: Materialiser, term: Term, roles: Roles, dtype: torch.dtype, factor: float = 1.0) -> fx.Node:
     groups = *roles.rows, [term.width]
-    return build.cast(
-        build.gained(build.tensor(term.query, *groups), factor, term.gains, *groups), value(build.anchor).dtype
-    )
+    query = build.tensor(term.query, *groups)
+    if factor != 1 or term.gains:
+        query = build.cast(query, torch.promote_types(value(query).dtype, dtype))
+    return build.cast(build.gained(query, factor, term.gains, *groups), dtype)
 
 
-def _rope(build: Materialiser, attention: SoftmaxAttention, latent: Latent, roles: Roles) -> dict[str, Any]:
+def _rope(
+    build: Materialiser, attention: SoftmaxAttention, latent: Latent, roles: Roles, dtype: torch.dtype
+) -> dict[str, Any]:
     if (rope := latent.rope) is None:
         return {"q_rope": None, "rope_cache": None}
     unshared = [*roles.heads, *roles.queries]
@@ -96,7 +125,7 @@ def _rope(build: Materialiser, attention: SoftmaxAttention, latent: Latent, role
     if key.dtype not in FLOATS:
         raise Decline("its rope keys are not floats")
     return {
-        "q_rope": _query(build, rope, roles, rope.factor / latent.content.factor),
+        "q_rope": _query(build, rope, roles, dtype, rope.factor / latent.content.factor),
         "rope_cache": build.tensor(key, roles.batch, attention.key, [rope.width]),
     }
 
@@ -116,15 +145,20 @@ def emit_over_heads(build: Materialiser, attention: SoftmaxAttention, selection:
         raise Decline("its scores are a sum of several products, or its cache does not hold floats")
     stored = set(attention.rows) & (term.key.axes | attention.value.axes)
     roles = Roles.of(attention.rows, stored & selection.indices.axes, stored - selection.indices.axes)
-    operands = {
-        "q": _query(build, term, roles),
+    operands: dict[str, Any] = {
+        "q": _query(build, term, roles, _working_dtype(build, [term])),
         "q_rope": None,
         "latent_cache": build.tensor(term.key, roles.batch, attention.key, roles.heads, [term.width]),
         "rope_cache": None,
         "value_cache": build.tensor(attention.value, roles.batch, attention.key, roles.heads, attention.feature),
         "scale": term.factor,
     }
-    return roles, build.item(_attend(build, attention, selection, roles, operands), 0)
+    results = _attend(build, attention, selection, roles, operands)
+    out = build.item(results, 0)
+    if attention.scores.unfilled:
+        mix = functools.partial(_weighted_sum, build, "bqhk,bkhc->bqhc", rows=operands["value_cache"])
+        out = with_filled_keys(build, attention, roles.rows, out, build.item(results, 1), mix)
+    return roles, out
 
 
 def _attend(
@@ -142,7 +176,8 @@ def _attend(
         end = build.positions(attention.last_key.plus(1), roles.batch, roles.queries, device=device)
         operands["key_end"] = build.clamp_max(end, size_of(attention.key))
     if attention.sink is not None:
-        operands["sinks"] = build.tensor(attention.sink, roles.heads)
+        sinks = build.tensor(attention.sink, roles.heads)
+        operands["sinks"] = sinks if value(sinks).dtype in FLOATS else build.cast(sinks, torch.float32)
     if selection is None:
         return build.op(MlaAttention, **operands)
     indices = build.tensor(selection.indices, roles.batch, roles.queries, selection.place)

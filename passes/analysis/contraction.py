@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import fx
 
 from ..graph import arguments, is_tensor, shape, value
@@ -21,6 +22,12 @@ class Contraction:
     left: Access
     right: Access
     summed: tuple[Axis, ...]
+    dtype: torch.dtype | None = None  # in which eager multiplies, if that is not the pattern's own
+
+    @property
+    def exceeds_fp16(self) -> bool:
+        """Whether eager multiplies operands that fp16 may not hold."""
+        return self.dtype not in (None, torch.float16) and {self.left.dtype, self.right.dtype} != {torch.float16}
 
     def ordered_by(self, axes: Sequence[Axis] | set[Axis]) -> tuple[Access, Access] | None:
         """The operand that varies along `axes` and then the other, if exactly one does."""
@@ -107,7 +114,7 @@ def _by_equation(tracer: Tracer, access: Access, equation: str, operands: Sequen
                 position[label] = Index.over(axes)
                 summed += axes
         found.append(Access(operand, tuple(Index() if size == 1 else position[label] for label, size in labelled)))
-    return Contraction(tracer.look(found[0]), tracer.look(found[1]), tuple(summed))
+    return Contraction(tracer.look(found[0]), tracer.look(found[1]), tuple(summed), access.dtype)
 
 
 def summand(tracer: Tracer, access: Access) -> tuple[Access, tuple[Axis, ...]]:
@@ -121,13 +128,22 @@ def summand(tracer: Tracer, access: Access) -> tuple[Access, tuple[Axis, ...]]:
     return Access(source, index), tuple(axis for group in axes.values() for axis in group)
 
 
+def is_plain_sum(tracer: Tracer, access: Access) -> bool:
+    """Whether a `sum` adds floats over some dimension, without first rounding them to a dtype that it is given."""
+    terms = value(access.node.all_input_nodes[0])
+    if not terms.ndim or not access.dtype.is_floating_point:
+        return False
+    return access.dtype in (terms.dtype, tracer.rounding) or access.dtype.itemsize > terms.dtype.itemsize
+
+
 def _sum_of_products(tracer: Tracer, access: Access) -> Contraction | None:
-    source = access.node.args[0]
-    if not value(source).ndim or not access.dtype.is_floating_point:  # type: ignore[arg-type]
+    if not is_plain_sum(tracer, access):
         return None
     terms, summed = summand(tracer, access)
     product = tracer.look(terms)
     if tracer.computed_by(product) != "mul" or not all(map(is_tensor, product.node.args)):
         return None
+    if not product.dtype.is_floating_point:
+        return None
     left, right = (tracer.look(tracer.argument(product, argument)) for argument in product.node.args)
-    return Contraction(left, right, summed)
+    return Contraction(left, right, summed, product.dtype)

@@ -30,12 +30,14 @@ class Term(NamedTuple):
     key: Access
     width: Axis
     gains: tuple[Gain, ...]
+    exceeds_fp16: bool = False
 
     def part(self, tracer: Tracer, start: sympy.Expr, size: sympy.Expr) -> "Term":
         axis = Axis(f"{self.width.label}[{start}:]", size)
         shifted = {self.width: Index.over([axis]).plus(start)}
         multiplier, key = scaled(tracer, self.key.substitute(shifted))
-        return Term(self.factor * multiplier, tracer.look(self.query.substitute(shifted)), key, axis, self.gains)
+        query = tracer.look(self.query.substitute(shifted))
+        return self._replace(factor=self.factor * multiplier, query=query, key=key, width=axis)
 
 
 @dataclass
@@ -59,7 +61,7 @@ def terms_of(tracer: Tracer, attention: SoftmaxAttention) -> Iterator[Term]:
         if sides is None:
             raise Decline("both sides of a product in its scores depend on the key")
         multiplier, key = scaled(tracer, sides[0])
-        yield Term(factor * multiplier, sides[1], key, product.summed[0], gains)
+        yield Term(factor * multiplier, sides[1], key, product.summed[0], gains, product.exceeds_fp16)
 
 
 def _narrower_first(product: Contraction) -> tuple[Access, Access]:

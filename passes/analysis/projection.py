@@ -27,6 +27,7 @@ class Monomial(NamedTuple):
     gains: tuple[Gain, ...] = ()
     matrices: tuple[Access, ...] = ()
     inner: tuple[Axis, ...] = ()
+    exceeds_fp16: bool = False
 
     @property
     def axes(self) -> set[Axis]:
@@ -60,6 +61,10 @@ class Projection:
     bias: list[Monomial]
 
     @property
+    def is_one_matrix(self) -> bool:
+        return len(self.weight) == len(self.weight[0].matrices) == 1
+
+    @property
     def weight_axes(self) -> set[Axis]:
         return {axis for monomial in self.weight for axis in monomial.axes}
 
@@ -81,7 +86,7 @@ def as_projection(
     linear = [(term.weight, term.source, term.width) for term in terms if term.source and term.width]
     if any(not term.weight.axes.isdisjoint(key) for term in terms):
         return None
-    for rows, width in [of] if of else [(source, width) for _, source, width in linear]:
+    for rows, width in [of] if of else dict.fromkeys((source, width) for _, source, width in linear):
         weight = [found for term in linear if (found := _weight_on(tracer, *term, rows, width, key))]
         if linear and len(weight) == len(linear):
             return Projection(rows, width, outputs, weight, bias)
@@ -117,7 +122,8 @@ def _product(tracer: Tracer, product: Contraction, sides: tuple[Access, Access] 
     if sides is None or len(product.summed) > 1:
         return []
     factor, source = scaled(tracer, sides[1])
-    return [_Term(Monomial(factor, matrices=(sides[0],)), source, next(iter(product.summed), _RANK_ONE))]
+    weight = Monomial(factor, matrices=(sides[0],), exceeds_fp16=product.exceeds_fp16)
+    return [_Term(weight, source, next(iter(product.summed), _RANK_ONE))]
 
 
 def _weight_on(
@@ -137,15 +143,18 @@ def _weight_on(
                 and first.axes.isdisjoint(key)
             ):
                 matrices = (*weight.matrices, *first.renamed(inner_axis, width).matrices)
-                return weight.times(first.factor)._replace(matrices=matrices, inner=(axis,))
+                exceeds_fp16 = weight.exceeds_fp16 or first.exceeds_fp16
+                return weight.times(first.factor)._replace(matrices=matrices, inner=(axis,), exceeds_fp16=exceeds_fp16)
     return None
 
 
-def emit_bias(build: Materialiser, projection: Projection, *groups: Group) -> fx.Node:
-    terms = (
-        build.gained(build.tensor(first.access, *groups, broadcast=True), factor, rest, *groups)
-        for factor, (first, *rest), _, _ in projection.bias
-    )
+def emit_bias(build: Materialiser, projection: Projection, dtype: torch.dtype, *groups: Group) -> fx.Node:
+    terms = []
+    for monomial in projection.bias:
+        first, *rest = monomial.gains
+        term = build.tensor(first.access, *groups, broadcast=True)
+        term = build.cast(term, torch.promote_types(value(term).dtype, dtype))
+        terms.append(build.gained(term, monomial.factor, rest, *groups))
     return functools.reduce(build.add, terms)
 
 
@@ -157,7 +166,7 @@ def emit_applied(
     Terms are applied one by one, because adding a small adapter to a 16-bit weight would round much of it away.
     """
     terms = []
-    for factor, gains, matrices, inner in projection.weight:
+    for factor, gains, matrices, inner, _ in projection.weight:
         sides = [projection.outputs, *([inner] if inner else []), [projection.width]]
         chain = [
             build.spanning(build.tensor(m, roles[-1], *sides[i : i + 2], broadcast=True), *sides[i : i + 2])

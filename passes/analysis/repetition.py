@@ -1,5 +1,6 @@
 """Proves that a tensor holds the same values all along an axis, as when a key is rotated after it is repeated."""
 
+import functools
 from collections.abc import Iterable
 
 from torch import fx
@@ -14,22 +15,23 @@ _MOST_DEPTH = 16
 
 def without_repeats(tracer: Tracer, access: Access, axes: Iterable[Axis]) -> Access:
     """`access`, held at 0 in each dimension that runs along some of `axes` and only repeats itself."""
+
+    @functools.cache
+    def repeats(node: fx.Node, dim: int, depth: int) -> bool:
+        if dim < 0 or shape(node)[dim] == 1:
+            return True
+        whole, dims = tracer.whole(node)
+        source = tracer.look(whole)
+        along = [place for place, index in enumerate(source.index) if not index.axes.isdisjoint(dims[dim])]
+        if source.node is not node:
+            return all(repeats(source.node, place, depth) for place in along)
+        inputs = _aligned_inputs(tracer, whole, dim) if depth else None
+        return inputs is not None and all(repeats(tensor, place, depth - 1) for tensor, place in inputs)
+
     for dim, index in enumerate(access.index):
-        if not index.axes.isdisjoint(axes) and _repeats(tracer, access.node, dim, _MOST_DEPTH):
+        if not index.axes.isdisjoint(axes) and repeats(access.node, dim, _MOST_DEPTH):
             access = access.at(dim, Index())
     return access
-
-
-def _repeats(tracer: Tracer, node: fx.Node, dim: int, depth: int) -> bool:
-    if dim < 0 or shape(node)[dim] == 1:
-        return True
-    whole, dims = tracer.whole(node)
-    source = tracer.look(whole)
-    along = [place for place, index in enumerate(source.index) if not index.axes.isdisjoint(dims[dim])]
-    if source.node is not node:
-        return all(_repeats(tracer, source.node, place, depth) for place in along)
-    inputs = _aligned_inputs(tracer, whole, dim) if depth else None
-    return inputs is not None and all(_repeats(tracer, tensor, place, depth - 1) for tensor, place in inputs)
 
 
 def _aligned_inputs(tracer: Tracer, whole: Access, dim: int) -> list[tuple[fx.Node, int]] | None:

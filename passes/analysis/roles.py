@@ -7,6 +7,7 @@ from torch import fx
 from ..graph import Decline, Writes, aliases, arguments, op_name, storages
 from .access import Access, Axis, size_of
 from .arithmetic import scaled
+from .biases import axes_of
 from .contraction import as_contraction
 from .latent import Latent
 from .lineage import projected_from
@@ -56,9 +57,9 @@ def _absorbed_heads(tracer: Tracer, latent: Latent) -> set[Axis]:
 
 
 def _unmasked_axis(attention: SoftmaxAttention, selection: Selection | None, batch: set[Axis]) -> set[Axis]:
-    hiding = [access for access, _ in attention.scores.conditions] + [access for _, access in attention.scores.biases]
+    hiding = [access for access, _ in attention.scores.conditions]
     parts = (*hiding, attention.last_key, selection and selection.indices)
-    taken = batch | {axis for part in parts if part for axis in part.axes}
+    taken = batch | axes_of(attention.scores.bias) | {axis for part in parts if part for axis in part.axes}
     free = [axis for axis in attention.rows if axis not in taken and axis.size.is_Integer]
     return set([axis for axis in free if attention.sink and axis in attention.sink.axes] or free[:1])
 

@@ -1,31 +1,32 @@
-"""Takes scores and masks apart: products, soft cap, biases, and the conditions under which a key is visible."""
+"""Takes scores and masks apart: products, soft cap, biases, and the conditions under which a key is visible.
 
+Only -inf and a dtype's minimum hide a key. What holds neither a product nor such a value is one bias, which the
+model's own ops go on computing.
+"""
+
+import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
-from ..graph import Decline, arguments
+from ...ir.checks import FLOATS
+from ..graph import Decline, arguments, value
 from .access import Access, Axis, Gain
-from .arithmetic import as_gained, as_sum, scaled
+from .arithmetic import MOST_STEPS, as_gained, as_sum, look_exactly, scaled
+from .biases import Bias, Fill, emit_expression, sum_of
+from .conditions import Condition, as_two_valued, conjuncts, emit_conditions
+from .constants import held_in
 from .contraction import Contraction, as_contraction
 from .materialise import Group, Materialiser
 from .tracer import Tracer
 
-# Models hide a key by -inf, by their dtype's minimum or by a constant such as -1e4. Against any score a model
-# produces, each has a weight of exactly 0.
-HIDING_SCORE = -1e4
+# A higher fill is no mask: its keys count about as much as the others.
+_HIGHEST_FILL = -100.0
 _DROWNING_SCORE = -1e30
-
-
-class Condition(NamedTuple):
-    """A key is visible only where `access` is nonzero or, if not `truth`, where it is zero."""
-
-    access: Access
-    truth: bool = True
 
 
 class Product(NamedTuple):
@@ -36,182 +37,200 @@ class Product(NamedTuple):
     gains: tuple[Gain, ...] = ()
 
 
-@dataclass
+@dataclass(frozen=True)
 class Scores:
-    """`cap * tanh(products / cap) + biases`, or `products + biases`, at the keys that meet every condition."""
+    """`cap * tanh(products / cap) + bias`, or `products + bias`, at the keys that meet every condition.
 
-    products: list[Product] = field(default_factory=list)
+    Some of those conditions may be `unfilled` too. A key that fails one of these has a finite fill in place of its
+    products, so it still counts, with the score `without_products`.
+    """
+
+    products: tuple[Product, ...] = ()
+    sought: tuple[tuple[float, Access], ...] = ()  # in a mask, the term that stands for the products, and its factor
     softcap: float | None = None
-    biases: list[tuple[float, Access]] = field(default_factory=list)
-    conditions: list[Condition] = field(default_factory=list)
-    fills: list[float] = field(default_factory=list)  # the values that hide keys
+    bias: Bias | None = None
+    conditions: tuple[Condition, ...] = ()
+    fills: tuple[float, ...] = ()  # the values that hide keys
     graded_fills: bool = False  # some fill is added to the scores, and too small to drown them
+    unfilled: tuple[Condition, ...] = ()
+    without_products: Bias | None = None  # every key's score, if its products were 0
+
+    @property
+    def has_products(self) -> bool:
+        return bool(self.products or self.sought)
 
     @property
     def is_plain(self) -> bool:
         """Whether there is nothing but products."""
-        return not (self.biases or self.conditions or self.fills or self.softcap)
+        return not (self.bias or self.conditions or self.fills or self.unfilled or self.softcap)
 
 
 def parse_scores(tracer: Tracer, access: Access, key: Sequence[Axis]) -> Scores:
-    parser = _Parser(tracer, key)
-    parser.add(access, 1.0)
-    return parser.scores
+    return _Parser(tracer, key).parse(access, 1.0)
 
 
-def parse_mask(tracer: Tracer, access: Access) -> Scores:
-    """In an additive mask, a contraction is a bias like any other."""
+def parse_mask(tracer: Tracer, access: Access, seeks: Callable[[Access], bool] | None = None) -> Scores:
+    """In an additive mask, a contraction is a bias like any other. The first term that `seeks` accepts is set apart."""
     if access.dtype == torch.bool:
-        return Scores(conditions=list(conjuncts(tracer, Condition(access))))
-    parser = _Parser(tracer, None)
-    parser.add(access, 1.0)
-    return parser.scores
+        return Scores(conditions=tuple(conjuncts(tracer, Condition(access))))
+    return _Parser(tracer, None, seeks).parse(access, 1.0)
 
 
-def conjuncts(tracer: Tracer, condition: Condition) -> Iterator[Condition]:
-    """Simpler conditions that hold together exactly where `condition` does."""
-    access, truth = tracer.look(condition.access), condition.truth
-    name = tracer.computed_by(access).strip("_").removeprefix("bitwise_").removeprefix("logical_")
-    constant = tracer.constant(access)
-    if constant is not None and bool(constant) == truth:
-        return
-    operands = (
-        [tracer.argument(access, a) for a in access.node.args] if name in _LOGIC and access.dtype == torch.bool else []
-    )
-    if operands and all(isinstance(operand, Access) for operand in operands):
-        if name == "not":
-            yield from conjuncts(tracer, Condition(operands[0], not truth))
-            return
-        if name in (("and", "mul") if truth else ("or",)):
-            for operand in operands:
-                yield from conjuncts(tracer, Condition(operand, truth))
-            return
-    if operands and name in ("eq", "ne") and tracer.constant(operands[1]) == 0 and operands[0].dtype == torch.bool:
-        yield from conjuncts(tracer, Condition(operands[0], truth == (name == "ne")))
-    elif operands and name == "masked_fill" and tracer.constant(operands[2]) == float(not truth):
-        yield from conjuncts(tracer, Condition(operands[0], truth))
-        yield from conjuncts(tracer, Condition(operands[1], False))
-    else:
-        yield Condition(access, truth)
+class _Scaling(NamedTuple):
+    """A tensor is multiplied by `inner`, held in `dtype`, and multiplied by `outer` on its way into the scores."""
 
+    inner: float
+    dtype: torch.dtype
+    outer: float
 
-_LOGIC = ("not", "and", "or", "mul", "eq", "ne", "masked_fill")
+    @property
+    def factor(self) -> float:
+        return self.inner * self.outer
 
-
-def _indicator(tracer: Tracer, access: Access) -> tuple[float, Condition] | None:
-    """For numbers made from a bool tensor, as in `(1 - visible) * -1e9`: the one that is not 0, and where 0 is."""
-    name = tracer.computed_by(access)
-    if name not in ("to", "_to_copy", "type_as", "mul", "rsub"):
-        return None
-    first = tracer.look(tracer.argument(access, access.node.args[0]))
-    other = tracer.constant(tracer.argument(access, access.node.args[1])) if name in ("mul", "rsub") else 1.0
-    if name == "rsub":
-        inner = _indicator(tracer, first) if other == 1 and arguments(access.node)["alpha"] == 1 else None
-        return (1.0, Condition(inner[1].access, not inner[1].truth)) if inner and inner[0] == 1 else None
-    return (other, Condition(first, False)) if other and first.dtype == torch.bool else None
+    def hiding_score(self, fill: float) -> float | None:
+        """The score that `fill` becomes, if it hides a key."""
+        held = held_in(fill * self.inner, self.dtype) if self.dtype in FLOATS else None
+        if held is None or not held * self.outer <= torch.finfo(self.dtype).min:
+            return None
+        return held_in(held * self.outer, self.dtype) if abs(held) >= torch.finfo(self.dtype).max else None
 
 
 @dataclass
 class _Parser:
+    """Any term may stay whole, as a bias. So each node is opened at most once, and only to a certain depth."""
+
     tracer: Tracer
     key: Sequence[Axis] | None  # None where no products are sought
-    scores: Scores = field(default_factory=Scores)
+    seeks: Callable[[Access], bool] | None = None
+    opened: set[fx.Node] = field(default_factory=set)
+    depth: int = 0
 
-    def add(self, term: Access | Contraction, factor: float) -> None:
+    def parse(self, term: Access | Contraction, factor: float) -> Scores:
+        """`factor` is what multiplies `term` later. It is applied to products and fills, and not to biases."""
         if isinstance(term, Contraction):
-            self._add_products([Product(factor, term)])
-            return
-        multiplier, access = scaled(self.tracer, term)
-        factor *= multiplier
-        if self.tracer.constant(access) == 0:
-            return
-        parts = as_sum(self.tracer, access)
+            return Scores(products=(Product(factor, term),))
+        whole = look_exactly(self.tracer, term)
+        multiplier, access = scaled(self.tracer, whole, furthest=math.inf)
+        if self.tracer.constant(access) == 0 and math.isfinite(multiplier):
+            return Scores()
+        self.depth += 1
+        found = self._open(access, _Scaling(multiplier, whole.dtype, factor)) if self.depth < MOST_STEPS else None
+        self.depth -= 1
+        if found is None or not (found.has_products or found.conditions):
+            return Scores(bias=whole, without_products=whole)
+        if not found.has_products:
+            bias = sum_of([(multiplier, found.bias)], whole.dtype)
+            return dataclasses.replace(found, bias=bias, without_products=whole)
+        dtype = torch.promote_types(whole.dtype, access.dtype)
+        bias, rest = (sum_of([(multiplier, part)], dtype) for part in (found.bias, found.without_products))
+        return dataclasses.replace(found, bias=bias, without_products=rest)
+
+    def _open(self, access: Access, scaling: _Scaling) -> Scores | None:
+        tracer, factor = self.tracer, scaling.factor
+        if self.key is not None and (product := as_contraction(tracer, access)) is not None:
+            return self.parse(product, factor)
+        if access.node in self.opened or not access.dtype.is_floating_point:
+            return None
+        self.opened.add(access.node)
+        parts = as_sum(tracer, access)
         if parts and (self.key is not None or all(isinstance(part, Access) for _, part in parts)):
-            for multiplier, part in parts:
-                self.add(part, factor * multiplier)
-        elif not (self._add_hiding(access, factor) or self._add_product(access, factor)):
-            self.scores.biases.append((factor, access))
+            return _added([(alpha, self.parse(part, factor * alpha)) for alpha, part in parts], access.dtype)
+        if tracer.computed_by(access) in ("masked_fill", "where"):
+            return self._masked(access, scaling)
+        if (found := as_two_valued(tracer, access)) is not None:
+            score = scaling.hiding_score(found[0])
+            # A factor that is infinite, once it is applied, makes NaN of the zeros.
+            is_finite = abs(scaling.inner) <= torch.finfo(torch.promote_types(access.dtype, torch.float32)).max
+            return self._hidden(Scores(), found[1], score) if score is not None and is_finite else None
+        if self.seeks is not None and self.seeks(access):
+            self.seeks = None
+            return Scores(sought=((factor, access),))
+        if self.key is not None and tracer.computed_by(access) == "tanh":
+            return _capped(self.parse(tracer.argument(access, access.node.args[0]), 1.0), factor)
+        if self.key is not None and (gained := as_gained(tracer, access, self.key)) is not None:
+            return _gained(self.parse(gained[0], factor), gained[1])
+        return None
 
-    def _add_products(self, products: list[Product]) -> None:
-        if self.scores.softcap is not None:
-            raise Decline("only some of the products are under the soft cap")
-        self.scores.products += products
-
-    def _add_product(self, access: Access, factor: float) -> bool:
-        if (key := self.key) is None:
-            return False
-        if (product := as_contraction(self.tracer, access)) is not None:
-            self.add(product, factor)
-            return True
-        if self.tracer.computed_by(access) == "tanh":
-            return self._add_capped(
-                parse_scores(self.tracer, self.tracer.argument(access, access.node.args[0]), key), factor
-            )
-        if (gained := as_gained(self.tracer, access, key)) is None:
-            return False
-        inner = parse_scores(self.tracer, gained[0], key)
-        if not inner.products:
-            return False
-        if not inner.is_plain:
-            raise Decline("its scores are scaled by a tensor after they are masked or capped")
-        self._add_products([Product(factor * p.factor, p.contraction, (*p.gains, gained[1])) for p in inner.products])
-        return True
-
-    def _add_hiding(self, access: Access, factor: float) -> bool:
-        if self.tracer.computed_by(access) in ("masked_fill", "where"):
-            return self._add_masked(access, factor)
-        found = _indicator(self.tracer, access)
-        # An infinite factor makes NaN of the zeros.
-        if found is None or not -math.inf < (fill := factor * found[0]) <= HIDING_SCORE:
-            return False
-        self._hide(found[1], fill, added=True)
-        return True
-
-    def _hide(self, visible: Condition, fill: float, added: bool) -> None:
-        self.scores.conditions += conjuncts(self.tracer, visible)
-        self.scores.fills.append(fill)
-        self.scores.graded_fills |= added and fill > _DROWNING_SCORE
-
-    def _add_masked(self, access: Access, factor: float) -> bool:
+    def _masked(self, access: Access, scaling: _Scaling) -> Scores | None:
         operands: list[Any] = [self.tracer.argument(access, argument) for argument in access.node.args]
         if len(operands) != 3:
-            return False
+            return None
         test, chosen, other = (operands[i] for i in ((0, 1, 2) if "condition" in arguments(access.node) else (1, 2, 0)))
-        for hidden, kept, truth in ((other, chosen, True), (chosen, other, False)):
-            fill = self.tracer.constant(hidden)
-            hides = fill is not None and min(fill, fill * factor) <= HIDING_SCORE and fill * factor <= HIDING_SCORE / 16
-            if fill is not None and hides and (isinstance(kept, Access) or self.tracer.constant(kept) == 0):
-                self._hide(Condition(test, truth), fill * factor, added=self.tracer.constant(kept) == 0)
-                if isinstance(kept, Access):
-                    self.add(kept, factor)
-                return True
-        return False
+        for filled, kept, truth in ((other, chosen, True), (chosen, other, False)):
+            fill = held_in(self.tracer.constant(filled), access.dtype)
+            if fill is None or not fill * scaling.factor <= _HIGHEST_FILL:
+                continue
+            if not isinstance(kept, Access) and self.tracer.constant(kept) != 0:
+                continue
+            inner = self.parse(kept, scaling.factor) if isinstance(kept, Access) else Scores()
+            visible = Condition(test, truth)
+            inner = dataclasses.replace(
+                inner,
+                bias=sum_of([(1.0, inner.bias)], access.dtype),
+                without_products=Fill(visible, inner.without_products, fill, access.dtype),
+            )
+            if (score := scaling.hiding_score(fill)) is not None:
+                return self._hidden(inner, visible, score)
+            if not inner.has_products:
+                return None
+            parts = tuple(conjuncts(self.tracer, visible))
+            return dataclasses.replace(inner, conditions=parts + inner.conditions, unfilled=parts + inner.unfilled)
+        return None
 
-    def _add_capped(self, inner: Scores, factor: float) -> bool:
-        if not inner.products:
-            return False
-        if not inner.is_plain or self.scores.products or not 0 < factor < math.inf:
-            raise Decline("the tanh on the scores is not a plain soft cap of the products")
-        self.scores.softcap = factor
-        self.scores.products = [product._replace(factor=factor * product.factor) for product in inner.products]
-        return True
+    def _hidden(self, scores: Scores, visible: Condition, score: float) -> Scores:
+        return dataclasses.replace(
+            scores,
+            conditions=(*conjuncts(self.tracer, visible), *scores.conditions),
+            fills=(score, *scores.fills),
+            graded_fills=scores.graded_fills or (not scores.has_products and score > _DROWNING_SCORE),
+        )
+
+
+def _added(parts: list[tuple[float, Scores]], dtype: torch.dtype) -> Scores:
+    every = [part for _, part in parts]
+    with_products = [part for part in every if part.has_products]
+    if len(with_products) > 1 and any(part.softcap for part in with_products):
+        raise Decline("only some of the products are under the soft cap")
+    if len(with_products) > 1 and any(part.unfilled for part in with_products):
+        raise Decline("a finite fill replaces its products one at a time; mask their sum")
+
+    def joined(name: str) -> tuple[Any, ...]:
+        return tuple(item for part in every for item in getattr(part, name))
+
+    return Scores(
+        products=joined("products"),
+        sought=joined("sought"),
+        softcap=next((part.softcap for part in with_products), None),
+        bias=sum_of([(alpha, part.bias) for alpha, part in parts], dtype),
+        conditions=joined("conditions"),
+        fills=joined("fills"),
+        graded_fills=any(part.graded_fills for part in every),
+        unfilled=joined("unfilled"),
+        without_products=sum_of([(alpha, part.without_products) for alpha, part in parts], dtype),
+    )
+
+
+def _capped(inner: Scores, cap: float) -> Scores | None:
+    if not inner.products:
+        return None
+    if not inner.is_plain or not 0 < cap < math.inf:
+        raise Decline("the tanh on the scores is not a plain soft cap of the products")
+    return Scores(products=tuple(p._replace(factor=cap * p.factor) for p in inner.products), softcap=cap)
+
+
+def _gained(inner: Scores, gain: Gain) -> Scores | None:
+    if not inner.products:
+        return None
+    if not inner.is_plain:
+        raise Decline("its scores are scaled by a tensor after they are masked or capped")
+    return Scores(products=tuple(product._replace(gains=(*product.gains, gain)) for product in inner.products))
 
 
 def emit_mask(build: Materialiser, scores: Scores, rows: Sequence[Group], key: Sequence[Axis]) -> fx.Node | None:
-    """The conditions and biases of `scores` as one mask over `rows` and `key`, broadcast along `rows` if it can be."""
-
-    def tensor(access: Access) -> fx.Node:
-        return build.tensor(access, *rows, key, broadcast=True)
-
-    mask = bias = None
-    for access, truth in scores.conditions:
-        term = build.cast(tensor(access), torch.bool)
-        term = term if truth else build.logical_not(term)
-        mask = term if mask is None else build.logical_and(mask, term)
-    for factor, access in scores.biases:
-        term = tensor(access) if access.dtype.is_floating_point else build.cast(tensor(access), torch.float32)
-        term = term if factor == 1 else build.mul(term, factor)
-        bias = term if bias is None else build.add(bias, term)
-    if bias is not None:
+    """The conditions and bias of `scores` as one mask over `rows` and `key`, broadcast along `rows` if it can be."""
+    mask = emit_conditions(build, scores.conditions, *rows, key)
+    if scores.bias is not None:
+        bias = emit_expression(build, scores.bias, *rows, key)
+        bias = bias if value(bias).dtype in FLOATS else build.cast(bias, torch.float32)
         mask = bias if mask is None else build.where(mask, bias, -math.inf)
     return None if mask is None else build.spanning(mask, key)

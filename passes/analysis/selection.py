@@ -5,10 +5,13 @@ import math
 from typing import NamedTuple
 
 import torch
+from torch import fx
 
 from ..graph import arguments, shape, value
 from .access import Access, Axis, Index
-from .scores import HIDING_SCORE, Scores
+from .arithmetic import look_exactly
+from .constants import held_in
+from .scores import Scores
 from .tracer import Tracer
 
 
@@ -18,6 +21,7 @@ class Selection(NamedTuple):
     indices: Access
     place: tuple[Axis, ...]
     first: object
+    scatter: fx.Node
     counts: Access | None = None
 
 
@@ -26,12 +30,8 @@ def take_selection(tracer: Tracer, scores: Scores, key: tuple[Axis, ...]) -> tup
     for condition in scores.conditions:
         found = _scattered(tracer, _tested_for_zero(tracer, condition.access), key)
         if found and bool(found[1]) != condition.truth and bool(found[2]) == condition.truth:
-            rest = [other for other in scores.conditions if other is not condition]
+            rest = tuple(other for other in scores.conditions if other != condition)
             return found[0], dataclasses.replace(scores, conditions=rest)
-    for bias in scores.biases:
-        found = _scattered(tracer, bias[1], key)
-        if found and bias[0] * found[1] <= HIDING_SCORE and found[2] == 0:
-            return found[0], dataclasses.replace(scores, biases=[other for other in scores.biases if other is not bias])
     return None
 
 
@@ -40,7 +40,7 @@ def _tested_for_zero(tracer: Tracer, test: Access) -> Access:
     name, inputs = tracer.computed_by(test), test.node.args
     if test.dtype != torch.bool or name not in ("to", "ne", "gt"):
         return test
-    tested = tracer.look(tracer.argument(test, inputs[0]))
+    tested = look_exactly(tracer, tracer.argument(test, inputs[0]))
     if name == "to" or (name == "ne" and tracer.constant(tracer.argument(test, inputs[1])) == 0):
         return tested
     is_count = tracer.computed_by(tested) == "scatter_add"
@@ -64,9 +64,10 @@ def _scattered(tracer: Tracer, access: Access, key: tuple[Axis, ...]) -> tuple[S
         return None
     place = tracer.axes("place", shape(indices)[dim])
     listed = Access(indices, access.index).at(dim, Index.over(place))
-    selection = Selection(tracer.look(listed), place, access.index[dim].offset)
-    written = given["value"] if "value" in given else tracer.look(Access(given["src"], listed.index))
-    background, foreground = tracer.constant(Access(given["self"], access.index)), tracer.constant(written)
+    selection = Selection(tracer.look(listed), place, access.index[dim].offset, access.node)
+    written = given["value"] if "value" in given else look_exactly(tracer, Access(given["src"], listed.index))
+    background = tracer.constant(Access(given["self"], access.index))
+    foreground = held_in(tracer.constant(written), access.dtype)
     if name == "scatter":
         return None if background is None or foreground is None else (selection, background, foreground)
     # Narrow counts could wrap round to 0.

@@ -9,13 +9,17 @@ from torch import fx
 
 from ..graph import Decline, arguments, descendants, number, only_feeds, op_name, shape, value
 from .access import Access, Axis, Index, size_of
+from .arithmetic import look_exactly
+from .conditions import Condition, conjuncts
 from .contraction import CONTRACTIONS, Contraction, as_contraction
-from .scores import Condition, Product, Scores, conjuncts, parse_mask, parse_scores
+from .scores import Product, Scores, parse_mask, parse_scores
 from .tracer import Tracer
 from .views import PADS, VIEWS
 
 SDPA = "scaled_dot_product_attention"
 _SOFTMAXES = ("softmax", "_softmax", "_safe_softmax", "special_softmax")
+# Subtracting a larger constant costs the scores some of their precision.
+_MOST_SHIFT = 1e3
 
 
 @dataclass
@@ -29,6 +33,7 @@ class SoftmaxAttention:
     value: Access
     last_key: Index | None = None  # SDPA's is_causal
     sink: Access | None = None
+    not_zeroed: tuple[Condition, ...] = ()  # where the weights are kept after the softmax
 
     @property
     def rows(self) -> list[Axis]:
@@ -86,7 +91,7 @@ def _from_sdpa(tracer: Tracer, node: fx.Node) -> SoftmaxAttention:
             if parts is None:
                 raise Decline("its keys and values are shared by groups of heads whose size is not known")
             index[-3] = parts[0]
-        return tracer.look(tracer.operand(index, given[name]))
+        return look_exactly(tracer, tracer.operand(index, given[name]))
 
     scale = float(width) ** -0.5 if given["scale"] is None and width.is_Integer else tracer.constant(given["scale"])
     if scale is None:
@@ -94,9 +99,11 @@ def _from_sdpa(tracer: Tracer, node: fx.Node) -> SoftmaxAttention:
     scores = (
         Scores() if given["attn_mask"] is None else parse_mask(tracer, operand("attn_mask", query, Index.over(key)))
     )
-    sides = operand("query", query, Index.over(summed)), operand("key", Index.over(key), Index.over(summed))
-    scores.products.append(Product(scale, Contraction(*sides, summed)))
-    values = operand("value", Index.over(key), feature)
+    queries, keys = operand("query", query, Index.over(summed)), operand("key", Index.over(key), Index.over(summed))
+    scores = dataclasses.replace(
+        scores, products=(Product(scale, Contraction(tracer.look(queries), tracer.look(keys), summed)),)
+    )
+    values = tracer.look(operand("value", Index.over(key), feature))
     return SoftmaxAttention(dims, key, dims[-1], scores, values, query if given["is_causal"] else None)
 
 
@@ -133,7 +140,7 @@ def _from_softmax(tracer: Tracer, site: Site) -> SoftmaxAttention:
     scores = parse_scores(tracer, logits, key)
     if any(condition not in scores.conditions for condition in kept):
         raise Decline("its softmax weights are zeroed at keys that the softmax has counted")
-    return SoftmaxAttention(dims, key, feature, scores, values, sink=sink)
+    return SoftmaxAttention(dims, key, feature, scores, values, sink=sink, not_zeroed=tuple(kept))
 
 
 def _before_zeroing(tracer: Tracer, weights: Access) -> tuple[Access, list[Condition]]:
@@ -146,13 +153,18 @@ def _before_zeroing(tracer: Tracer, weights: Access) -> tuple[Access, list[Condi
 
 
 def _without_shift(tracer: Tracer, logits: Access, along: tuple[Axis, ...]) -> Access:
-    """Subtracting the same number from a whole row, usually its maximum, does not change a softmax."""
-    logits = tracer.look(logits)
-    if tracer.computed_by(logits) == "sub":
-        kept, shift = (tracer.argument(logits, argument) for argument in logits.node.args[:2])
-        if along and not (isinstance(shift, Access) and tracer.look(shift).varies_along(along)):
-            return kept
-    return logits
+    """Subtracting a row's maximum, or the like, does not change a softmax. Any other number might drown the scores."""
+    shifted = tracer.look(logits)
+    if tracer.computed_by(shifted) != "sub" or not along or arguments(shifted.node)["alpha"] != 1:
+        return logits
+    kept, shift = (tracer.argument(shifted, argument) for argument in shifted.node.args[:2])
+    if not isinstance(kept, Access):
+        return logits
+    if (constant := tracer.constant(shift)) is not None:
+        return kept if abs(constant) <= _MOST_SHIFT else logits
+    if not isinstance(shift, Access) or tracer.look(shift).varies_along(along):
+        return logits
+    return kept if shift.node in descendants(tracer.look(kept).node, lambda node: node < shift.node) else logits
 
 
 def without_padding(tracer: Tracer, attention: SoftmaxAttention) -> SoftmaxAttention:

@@ -33,4 +33,7 @@ def _linear_for(kernel: fx.Node) -> fx.Node:
     unbiased = given | {first: identity} | ({} if bias is None else {"bias": None})
     matrix = build.contiguous(build.t(build.call(kernel.target, *unbiased.values())))
     linear = build.linear(rows, matrix, bias and build.cast(bias, value(rows).dtype))
-    return build.cast(linear, value(kernel).dtype)
+    result = build.cast(linear, value(kernel).dtype)
+    # So that a write to the kernel's result is one to this too.
+    result.meta["val"] = value(kernel)
+    return result

@@ -13,6 +13,8 @@ import torch
 
 from ...ir.formula import Call, Columns, Formula, Term, width_of
 from ..analysis.access import Access, Axis, Index
+from ..analysis.constants import held_in
+from ..analysis.index_ranges import keep_index_check
 from ..analysis.tracer import Tracer
 from ..analysis.views import CONCATENATIONS, RESHAPES
 from ..graph import Decline, arguments, is_tensor, only_feeds, shape, value
@@ -21,6 +23,9 @@ _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _POINTWISE = ("add", "sub", "mul", "div", "neg", "sqrt", "rsqrt")
 _MOST_RUNS = 8
 _MOST_TERMS = 256
+# A formula's text repeats each term that is used twice, and Python parses only so many nested calls.
+_MOST_CALLS = 2048
+_MOST_NESTING = 24
 _LANE = "lane"
 
 
@@ -40,7 +45,7 @@ class RowReader:
     def __init__(self, tracer: Tracer) -> None:
         self.tracer = tracer
         self.sources: list[tuple[Access, int | None]] = []
-        self._depth = self._terms = 0
+        self._depth = self._terms = self._nesting = 0
 
     def formula(self, rows: Access) -> Formula:
         """For the last dimension of `rows`."""
@@ -49,7 +54,7 @@ class RowReader:
         while pending:
             if len(pending) + len(pieces) > _MOST_RUNS:
                 raise Decline("its columns are rearranged in too many runs")
-            span, self._terms = pending.pop(0), 0
+            span, self._terms, self._nesting = pending.pop(0), 0, 0
             try:
                 pieces.append((span, self._term(rows.at(-1, self._lanes(len(span)).times(span.step).plus(span.start)))))
             except _Cut as cut:
@@ -70,8 +75,14 @@ class RowReader:
 
     def _term(self, access: Access) -> Term:
         self._terms += 1
-        if self._terms > _MOST_TERMS:
+        self._nesting += 1
+        term = self._read(access) if self._terms <= _MOST_TERMS and self._nesting <= _MOST_NESTING else None
+        if term is None or _count_calls(term) > _MOST_CALLS:
             raise Decline("it takes too much arithmetic")
+        self._nesting -= 1
+        return term
+
+    def _read(self, access: Access) -> Term:
         access = self.tracer.look(access)
         name = self.tracer.computed_by(access)
         if access.dtype not in (*_FLOATS, torch.bool):
@@ -155,8 +166,10 @@ class RowReader:
             return _call("where", *(operand(given[side]) for side in ("condition", "self", "other")))
         if name == "scatter_add" and shape(node) and shape(node)[given["dim"]] == 1:
             # With one place to go, 0 is the only valid index.
-            whole = shape(given["index"]) == shape(given["src"]) == shape(node)
-            return _call("add", operand(given["self"]), operand(given["src"])) if whole else None
+            if not shape(given["index"]) == shape(given["src"]) == shape(node):
+                return None
+            keep_index_check(self.tracer, node)
+            return _call("add", operand(given["self"]), operand(given["src"]))
         if name in ("mean", "sum") and len(given.get("dim") or ()) == 1 and given.get("dtype") is None:
             return self._reduction(access, name, given)
         if name in ("layer_norm", "rms_norm") and len(given["normalized_shape"]) == 1 and given["eps"] is not None:
@@ -168,7 +181,7 @@ class RowReader:
 
     def _number(self, argument: Any) -> float:
         number = self.tracer.constant(argument)
-        if number is None or not math.isfinite(number):
+        if number is None or held_in(number, torch.float32) in (-math.inf, math.inf) or math.isnan(number):
             raise Decline("a number in it is not known or not finite")
         return number
 
@@ -181,7 +194,7 @@ class RowReader:
         position = self.tracer.as_range(counted) if counted.dtype == torch.int64 else None
         if position is None or position.terms or not position.offset.is_Integer:
             return None
-        return bool(position.offset == condition.node.args[1])
+        return bool(position.offset == int(condition.node.args[1]))
 
     def _reduction(self, access: Access, name: str, given: dict[str, Any]) -> Term | None:
         source, index = given["self"], list(access.index)
@@ -222,6 +235,10 @@ def _is_lane(axis: Axis) -> bool:
 
 def _call(function: str, *terms: Term) -> Term:
     return Call(function, terms)
+
+
+def _count_calls(term: Term) -> int:
+    return 1 + sum(map(_count_calls, term.arguments)) if isinstance(term, Call) else 0
 
 
 def _square(term: Term) -> Term:

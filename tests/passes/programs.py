@@ -1,5 +1,6 @@
 """Small hand-written attention programs, in parts that the tests vary."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -63,6 +64,14 @@ def assert_declines(function, *args, reason, ops=None, compare=True):
     (declined,) = rewritten.declined
     assert reason in declined.reason
     assert "/tests/passes/" in declined.source
+
+
+def cases(named, quick=()):
+    """Parameters for `pytest.mark.parametrize`. Only those named in `quick` are not marked `slow`."""
+    assert set(quick) <= set(named)
+    return [
+        pytest.param(case, id=name, marks=() if name in quick else pytest.mark.slow) for name, case in named.items()
+    ]
 
 
 def targets(rewritten):

@@ -97,7 +97,10 @@ def products(q, keys):
             lambda q, keys, w: torch.einsum("bqhd,bshd->bqhs", q, keys[:, :, None] * q[:, :1]).relu().sum(2).topk(K),
             "share their keys",
         ),
-        (lambda *args: (by_matmul(*args) + torch.where(causal(), 0.0, -1e4)).topk(K), "order of their own"),
+        (
+            lambda *args: (by_matmul(*args) + (~causal()).half() * torch.finfo(torch.half).min).topk(K),
+            "order of their own",
+        ),
     ],
 )
 def test_near_misses_of_an_indexer_decline(select, reason):
