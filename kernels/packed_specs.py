@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from .moe_specs import ExpertSpec
-from .specs import ComputeSpec, Packing, ProjectHeadsSpec, Spec
+from .specs import ComputeSpec, Packing, Spec
 
 _WEIGHTS = [f"{name}{part}" for name in ("weight", "up", "shared_weight", "shared_up") for part in ("", "_scales")]
 
@@ -55,11 +55,20 @@ class PackedExpertSpec(PackedProductSpec, ExpertSpec):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PackedHeadsSpec(ProjectHeadsSpec):
+class PackedHeadsSpec(PackedProductSpec):
     skeleton = "packed_heads"
+    vectorised = ("source", "weight", "out")
 
     packing: Packing
+    inputs: int
+    outputs: int
     transposed: bool
+
+    @property
+    def scales_by_step(self) -> bool:
+        """Whether a step of the transposed product lies in one block, whose scale can be applied to its result."""
+        within = self.packing.block_rows % self.depth == 0 and self.packing.group % self.schedule.keys == 0
+        return within and self.packing.code == "e4m3"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -36,7 +36,7 @@ def padded(width: int) -> int:
 
 
 # A kernel that waits before it touches memory may be started while the one before it runs.
-_OVERLAP = ("    tl.extra.cuda.gdc_wait()", "    tl.extra.cuda.gdc_launch_dependents()")
+OVERLAP = ("    tl.extra.cuda.gdc_wait()", "    tl.extra.cuda.gdc_launch_dependents()")
 _SKELETONS = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).parent / "skeletons"),
     undefined=jinja2.StrictUndefined,
@@ -88,7 +88,7 @@ def generate(spec: Spec, parameters: tuple[str, ...]) -> Kernel:
         f"def {spec.name}(",
         _wrap(", ".join(parameters), "    "),
         "):",
-        *_OVERLAP * spec.overlaps_launch,
+        *OVERLAP * spec.overlaps_launch,
     ])  # fmt: skip
     skeleton = _SKELETONS.get_template(f"{spec.skeleton}.py.jinja")
     body = skeleton.render(spec=spec, signature=signature, parameters=parameters).strip()

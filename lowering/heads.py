@@ -1,7 +1,5 @@
 """Lowers `project_heads`, which is also how an attention applies its up-projections in the absorbed form."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -10,8 +8,9 @@ from ..ir.weights import Weight
 from ..kernels.launchers import Launcher, needs_wide_offsets, strided
 from ..kernels.packed_specs import PackedHeadsSpec
 from ..kernels.source import padded
-from ..kernels.specs import ProjectHeadsSpec, Schedule
-from . import operands, packed, schedules
+from ..kernels.specs import ProjectHeadsSpec
+from . import operands, packed, packed_schedules, schedules
+from .packed_schedules import Tile
 from .schedules import ceil_div
 
 
@@ -27,7 +26,6 @@ def project_heads(
     """`out` is whole sequences or part of one, so that its rows can be viewed as one run."""
     source, out = (rows.flatten(0, 1).transpose(0, 1) for rows in (source, out))
     (heads, rows, inputs), outputs = source.shape, out.shape[2]
-    fields: dict[str, Any] = operands.precision(source.dtype) | {"inputs": inputs, "outputs": outputs}
     arguments = strided("out", out, "ht") | {"rows": rows}
     if weight.format is None:
         matrices = weight.codes if transposed else weight.codes.mT
@@ -37,7 +35,12 @@ def project_heads(
         arguments |= strided("source", source, "htc") | strided("weight", matrices, "hcn")
         depth = min(256 // source.itemsize**2, padded(inputs))
         spec = ProjectHeadsSpec(
-            schedule=schedules.PROJECT_HEADS, wide=needs_wide_offsets(arguments), depth=depth, **fields
+            schedule=schedules.PROJECT_HEADS,
+            wide=needs_wide_offsets(arguments),
+            **operands.precision(source.dtype),
+            inputs=inputs,
+            outputs=outputs,
+            depth=depth,
         )
         launcher.launch(
             spec, (ceil_div(rows, spec.schedule.rows), heads, ceil_div(outputs, spec.schedule.keys)), arguments
@@ -47,16 +50,20 @@ def project_heads(
     arguments |= strided("source", source if source.stride(2) == 1 else source.contiguous(), "ht")
     arguments |= packed.weight_arguments("weight", weight, "hn")
 
-    def launch(schedule: Schedule) -> None:
-        spec = PackedHeadsSpec(
-            schedule=schedule,
-            wide=needs_wide_offsets(arguments),
-            native_fp8=launcher.target.has_fp8,
-            depth=min(512 // source.itemsize**2, max(32, padded(inputs))),
-            packing=packed.packing_of(weight),
-            transposed=transposed,
-            **fields,
-        )
-        launcher.launch(spec, (ceil_div(rows, schedule.rows) * ceil_div(outputs, schedule.keys), heads), arguments)
+    packing = packed.packing_of(weight)
 
-    schedules.first_that_fits(schedules.for_packed_heads(invariant or rows <= 32, source.itemsize), launch)
+    def launch(tile: Tile) -> None:
+        spec = PackedHeadsSpec(
+            schedule=tile.schedule(),
+            wide=needs_wide_offsets(arguments),
+            **packed.product_fields(tile, source.dtype, False, launcher.target),
+            packing=packing,
+            inputs=inputs,
+            outputs=outputs,
+            transposed=transposed,
+        )
+        launcher.launch(spec, (ceil_div(rows, tile.rows) * ceil_div(outputs, tile.channels), heads), arguments)
+
+    planned = packed_schedules.INVARIANT_ROWS if invariant else rows
+    best = packed_schedules.heads_tile_for(planned, packing.code, source.itemsize, transposed)
+    schedules.first_that_fits(packed_schedules.shrinking(best, inputs), launch)

@@ -82,8 +82,9 @@ def _score(launcher: Launcher, op: IndexerTopk, scratch: Tensor) -> None:
 def select_topk(launcher: Launcher, op: IndexerTopk, scores: Tensor, best_scores: Tensor, best_keys: Tensor) -> None:
     """Each round keeps the best `k` of every chunk, in order, until one chunk is left."""
     width, sources = op.key_limit, None
+    schedule = schedules.TOPK_DECODE if op.q.shape[1] == 1 else schedules.TOPK
     while True:
-        chunks = ceil_div(width, schedules.TOPK.keys)
+        chunks = ceil_div(width, schedule.keys)
         shape = scores.shape[0], _aligned(chunks * op.k)
         kept = (best_scores, best_keys) if chunks == 1 else (best_scores.new_empty(shape), best_keys.new_empty(shape))
         arguments = {
@@ -95,14 +96,16 @@ def select_topk(launcher: Launcher, op: IndexerTopk, scores: Tensor, best_scores
             "out_stride_r": kept[0].stride(0),
             "k": op.k,
         }
-        programs = operands.block_count(op, 1, 1), chunks
+        blocks = operands.block_count(op, 1, 1)
+        # Multiprocessors that would idle share out the writing of the winners.
+        parts = max(1, min(launcher.target.multiprocessors // (blocks * chunks), op.k // schedule.rows))
         spec = TopkSpec(
-            schedule=schedules.TOPK_DECODE if op.q.shape[1] == 1 else schedules.TOPK,
+            schedule=schedule,
             wide=needs_wide_offsets(arguments),
             first_round=sources is None,
             visibility=operands.visibility_of(op),
         )
-        launcher.launch(spec, programs, arguments)
+        launcher.launch(spec, (blocks, chunks, parts), arguments)
         if chunks == 1:
             return
         (scores, sources), width = kept, chunks * op.k

@@ -14,8 +14,6 @@ from .moe_routing import expert_fields, programs_for, route, shared_width_of, su
 from .packed_schedules import Tile
 from .schedules import first_that_fits
 
-_INVARIANT_ROWS = 32
-
 
 class PackedPlan(NamedTuple):
     scanned: int
@@ -26,7 +24,7 @@ class PackedPlan(NamedTuple):
 def plan_for(op: Moe) -> PackedPlan:
     pairs, experts = op.expert_ids.numel(), len(op.gate_weight)
     # Routing is uneven, so a tile has room for twice the mean.
-    rows = _INVARIANT_ROWS if op.batch_invariant else min(len(op.hidden), 2 * pairs // experts)
+    rows = packed_schedules.INVARIANT_ROWS if op.batch_invariant else min(len(op.hidden), 2 * pairs // experts)
     code = packed.packing_of(op.routed[0]).code
     tile = packed_schedules.tile_for(rows, code, op.hidden.itemsize, op.products == "fp8")
     alone = len(op.hidden) == 1 and tile == packed_schedules.FOUR_BIT[8]

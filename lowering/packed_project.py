@@ -14,17 +14,19 @@ from . import packed, packed_schedules
 from .packed_schedules import Tile
 from .schedules import ceil_div, first_that_fits
 
-_INVARIANT_ROWS = 32
-
 
 def lower_packed_project(op: Project, launcher: Launcher) -> list[Tensor]:
     op, outs = packed.with_products_chosen(op, launcher.target), op.empty_outputs()
     if op.products == "fp8" and all(_suits_cublas(weight, op.rows, launcher) for weight in op.matrices):
         _run_cublas(op, outs, launcher)
         return outs
-    rows = _INVARIANT_ROWS if op.batch_invariant else len(op.rows)
+    rows = packed_schedules.INVARIANT_ROWS if op.batch_invariant else len(op.rows)
     code = packed.packing_of(op.matrices[0]).code
-    run_tiles(op, packed_schedules.tile_for(rows, code, op.rows.itemsize, op.products == "fp8"), outs, launcher)
+    tile = packed_schedules.tile_for(rows, code, op.rows.itemsize, op.products == "fp8")
+    programs = sum(ceil_div(out.shape[1], tile.channels) for out in outs) * ceil_div(len(op.rows), tile.rows)
+    if tile == packed_schedules.EIGHT_BIT[8] and programs <= 2 * launcher.target.multiprocessors:
+        tile = packed_schedules.TWO_AT_A_TIME
+    run_tiles(op, tile, outs, launcher)
     return outs
 
 

@@ -39,6 +39,12 @@ FOUR_BIT = {
 # One token's experts make too few programs to fill the card with two warps each. For gate and up, then for down.
 FOUR_BIT_ONE_TOKEN = Tile(8, 32, 256, 4, 4, 3), Tile(8, 16, 256, 2, 2, 3)
 FP8_PRODUCTS = Tile(128, 128, ROW_GROUP, 1, 8, 4)
+# A launch that starts early finds the card unevenly busy. This tile is too large for one multiprocessor to get three.
+TWO_AT_A_TIME = EIGHT_BIT[8]._replace(stages=5)
+HEADS_PREFILL = Tile(128, 128, 128, 1, 8, 3)
+HEADS_TRANSPOSED = Tile(16, 128, 128, 1, 8, 3)
+# A batch-invariant product takes the tile of so many rows.
+INVARIANT_ROWS = 32
 # fp32 products are unrolled into scalar instructions, and large tiles take minutes to compile.
 FLOAT32 = Tile(16, 32, 32, 1, 4, 2)
 
@@ -50,6 +56,16 @@ def tile_for(rows: int, code: str, itemsize: int, fp8_rows: bool) -> Tile:
         return FLOAT32
     table = EIGHT_BIT if code == "e4m3" else FOUR_BIT
     return table[min((most for most in table if rows <= most), default=max(table))]
+
+
+def heads_tile_for(rows: int, code: str, itemsize: int, transposed: bool) -> Tile:
+    if itemsize == 4:
+        return FLOAT32
+    if rows > 32:
+        return HEADS_PREFILL
+    tile = HEADS_TRANSPOSED if transposed else tile_for(rows, code, itemsize, False)
+    # A head's matrix is one step deep, so only more programs hide the wait for it.
+    return tile._replace(channels=16) if tile == EIGHT_BIT[8] else tile
 
 
 def shrinking(best: Tile, inputs: int) -> Iterator[Tile]:

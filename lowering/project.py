@@ -5,11 +5,11 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..ir.project import Project
-from ..kernels.launchers import Launcher, TooLarge
+from ..kernels.launchers import Launcher
 from ..kernels.projection_specs import ProjectSpec
 from ..kernels.specs import Schedule
 from .packed_project import lower_packed_project
-from .schedules import ceil_div
+from .schedules import ceil_div, first_that_fits
 
 
 class Tile(NamedTuple):
@@ -23,6 +23,7 @@ class Tile(NamedTuple):
 # For Hopper. `benchmarks/projections.py` times the alternatives.
 NARROW = Tile(16, 4, 64, 4, 6)
 WIDE = Tile(64, 1, 128, 4, 5)
+DEEP = Tile(64, 1, 256, 4, 4)
 SMALLEST = Tile(32, 1, 64, 2, 3)
 
 
@@ -33,10 +34,10 @@ def lower_project(op: Project, launcher: Launcher) -> list[Tensor]:
     # A card reads at its full rate once about 6 in 10 multiprocessors have a tile. Narrow tiles reread the rows.
     wide_tiles = sum(len(weight) for weight in op.weights) / WIDE.columns
     few = wide_tiles < 0.6 * launcher.target.multiprocessors and len(op.rows) <= 16 and not op.batch_invariant
-    try:
-        run_tiles(op, NARROW if few else WIDE, outs, launcher)
-    except TooLarge:
-        run_tiles(op, SMALLEST, outs, launcher)
+    # Longer runs of a row read a little faster, once there are too many tiles for the last wave to matter.
+    many = wide_tiles > 8 * launcher.target.multiprocessors and op.rows.shape[1] >= 4096
+    tiles = [NARROW] if few else [DEEP, WIDE] if many else [WIDE]
+    first_that_fits([*tiles, SMALLEST], lambda tile: run_tiles(op, tile, outs, launcher))
     return outs
 
 

@@ -22,11 +22,6 @@ PREFILL = Schedule(rows=128, keys=64, warps=8, stages=3, interior_loop=True)
 GATHER_PER_HEAD = Schedule(rows=16, keys=64, warps=4, stages=3)
 EXPAND = Schedule(rows=128, keys=128, warps=8, stages=3)
 PROJECT_HEADS = Schedule(rows=32, keys=64, warps=4, stages=3)
-# By whether there are few rows.
-PACKED_HEADS = {
-    True: Schedule(rows=16, keys=64, warps=4, stages=4),
-    False: Schedule(rows=128, keys=128, warps=8, stages=3),
-}
 SCORES_DECODE = Schedule(rows=1, keys=64, warps=4, stages=3)
 SCORES_PREFILL = Schedule(rows=4, keys=64, warps=4, stages=3)
 # The limit on registers lets four programs share a multiprocessor.
@@ -36,8 +31,8 @@ SLOTS = Schedule(rows=256, keys=1, warps=4)
 RESOLVE = Schedule(rows=1, keys=2048, warps=8)
 # `keys` is the chunk held in registers, and `rows` the tile in which the winners are written.
 TOPK = Schedule(rows=2048, keys=32768, warps=16)
-# A decode step has few rows, so it waits for one program, whose code is half as long with twice the threads.
-TOPK_DECODE = dataclasses.replace(TOPK, warps=32)
+# A decode step has few rows, and waits for the search, whose scalar work each warp repeats.
+TOPK_DECODE = dataclasses.replace(TOPK, rows=256, warps=8)
 
 # An accumulator larger than this, in values a thread, leaves too few registers for the rest.
 _ACCUMULATOR_LIMIT = 128
@@ -105,11 +100,6 @@ def for_scores(queries: int, heads: int, itemsize: int) -> tuple[Schedule, ...]:
 def for_expansion(itemsize: int) -> tuple[Schedule, ...]:
     best = EXPAND if itemsize < 4 else Schedule(rows=64, keys=32, warps=4, stages=2)
     return tuple(_shrinking(best, lambda _: True))
-
-
-@functools.cache
-def for_packed_heads(few_rows: bool, itemsize: int) -> tuple[Schedule, ...]:
-    return tuple(_shrinking(PACKED_HEADS[few_rows or itemsize == 4], lambda _: True))
 
 
 def first_that_fits(schedules: Iterable[T], launch: Callable[[T], None]) -> None:

@@ -113,14 +113,15 @@ def test_moe_with_fp8_products(runner):
 
 @every_kind
 @pytest.mark.parametrize("transposed", [False, True])
-def test_project_heads(runner, kind, transposed):
+@pytest.mark.parametrize(("queries", "dtype"), [(2, BF16), (7, FP16), (20, BF16)])
+def test_project_heads(runner, kind, transposed, queries, dtype):
     weight = drawn(kind, 2, 136, 160)
-    rows = torch.randn(2, 20 if kind is BLOCK else 2, 2, 136 if transposed else 160).to(BF16)
+    rows = torch.randn(2, queries, 2, 136 if transposed else 160).to(dtype)
     op = ProjectHeads(
         rows=rows, weight=weight.codes, scales=weight.scales, weight_format=kind.format, transposed=transposed
     )
     want = torch.einsum("bqho,hoi->bqhi" if transposed else "bqhi,hoi->bqho", rows.double(), weight.values)
-    assert_rows_near(runner(op).flatten(0, 2), want.flatten(0, 2), BF16)
+    assert_rows_near(runner(op).flatten(0, 2), want.flatten(0, 2), dtype)
 
 
 def with_packed_up_projections(kind, **settings):
