@@ -1,5 +1,6 @@
 """Hands a graph to Inductor."""
 
+import contextlib
 import hashlib
 from collections.abc import Callable
 from typing import Any
@@ -8,11 +9,20 @@ import torch
 from torch import fx
 
 from .ir import torch_internals as internals
+from .kernels.targets import target_of
+from .overlap import overlapped
 
 
-def compile_graph(module: fx.GraphModule, inputs: list[Any], settings: dict[str, Any]) -> Callable[..., Any]:
+def compile_graph(
+    module: fx.GraphModule, inputs: list[Any], settings: dict[str, Any], captured_on: torch.device | None = None
+) -> Callable[..., Any]:
+    """Only a graph that will be captured overlaps its launches, since such a launch costs the host more."""
+    overlaps = captured_on is not None and target_of(captured_on).overlaps_launches
     config: Any = torch.compiler.config
-    with config.patch(cache_key_tag=config.cache_key_tag + _contracts(module.graph)):
+    with (
+        config.patch(cache_key_tag=config.cache_key_tag + _contracts(module.graph) + "overlapped" * overlaps),
+        internals.editing_inductor_kernels(overlapped) if overlaps else contextlib.nullcontext(),
+    ):
         return internals.compile_with_inductor(module, inputs, settings)
 
 

@@ -32,6 +32,8 @@ def defer(work: Work) -> bool:
 class _Graph(NamedTuple):
     graph: torch.cuda.CUDAGraph
     addresses: list[int | None]
+    in_place: list[int]  # the inputs that must lie at those addresses
+    counters: dict[int, Tensor]  # its own copies of the others that it writes
     results: Sequence[Tensor]
     host_work: list[Work]
     host_inputs: list[Tensor]  # held, so that their addresses cannot pass to tensors with other values
@@ -61,7 +63,7 @@ class CapturedStep:
             for place, buffer in self._buffers.items():
                 buffer.copy_(inputs[place])
             captured = self._find(list(inputs)) or self._capture(inputs, self._buffers)
-            captured.graph.replay()
+            _replay(captured, inputs)
             results = [result.clone() for result in captured.results]
             torch.autograd.graph.increment_version([inputs[place] for place in self._step.written])
             for work in captured.host_work:
@@ -80,21 +82,36 @@ class CapturedStep:
 
     def _find(self, inputs: list[Tensor]) -> _Graph | None:
         for captured in self._graphs:
-            if internals.lie_at(inputs, captured.addresses, self._step.fixed):
+            if internals.lie_at(inputs, captured.addresses, captured.in_place):
                 return captured
         return None
 
     def _capture(self, inputs: Sequence[Tensor], buffers: dict[int, Tensor]) -> _Graph:
+        # `generate` makes a cache for each call. Its tensors land where the last one's lay, but its counters seldom do.
+        large = [place for place in self._step.fixed if place not in self._step.counters]
+        recurs = any(internals.lie_at(list(inputs), captured.addresses, large) for captured in self._graphs)
+        with torch.inference_mode(False):
+            counters = {place: inputs[place].clone() for place in self._step.counters if recurs}
         pool = self._graphs[0].graph.pool() if self._graphs else None
         host_work: list[Work] = []
         collecting = _deferred.set(host_work)
         try:
-            graph, results = record(lambda: self._run(inputs, buffers), self._step.device, pool, pool is not None)
+            graph, results = record(lambda: self._run(inputs, buffers | counters), self._step.device, pool, bool(pool))
         finally:
             _deferred.reset(collecting)
-        held = [inputs[place] for place in self._step.on_host]
-        self._graphs.appendleft(_Graph(graph, [given.data_ptr() for given in inputs], results, host_work, held))
+        addresses, held = [given.data_ptr() for given in inputs], [inputs[place] for place in self._step.on_host]
+        in_place = large if recurs else self._step.fixed
+        self._graphs.appendleft(_Graph(graph, [*addresses], in_place, counters, results, host_work, held))
         return self._graphs[0]
+
+
+def _replay(captured: _Graph, inputs: Sequence[Tensor]) -> None:
+    if not captured.counters:
+        return captured.graph.replay()
+    given, own = [inputs[place] for place in captured.counters], list(captured.counters.values())
+    internals.copy_each(own, given)
+    captured.graph.replay()
+    internals.copy_each(given, own)
 
 
 def record(

@@ -1,6 +1,7 @@
 """Recognises the rewritten graphs that `CapturedStep` can replay: decode steps that never need the host."""
 
 import math
+from collections import Counter
 from typing import Any, NamedTuple
 
 import torch
@@ -37,6 +38,7 @@ class PlainStep(NamedTuple):
     copied: list[int]  # the others
     on_host: list[int]
     written: list[int]
+    counters: list[int]  # those of the written that are a single number, with memory of their own
 
 
 def plain_step(graph: fx.Graph) -> PlainStep | None:
@@ -55,7 +57,10 @@ def plain_step(graph: fx.Graph) -> PlainStep | None:
     copied = sorted(inputs.keys() - fixed)
     if any(place in written or not _example(inputs[place]).is_contiguous() for place in copied):
         return None
-    return PlainStep(device, fixed, copied, on_host, written)
+    sharers = Counter(map(_memory, inputs.values()))
+    alone = [place for place in written if place not in on_host and sharers[_memory(inputs[place])] == 1]
+    counters = [place for place in alone if _example(inputs[place]).numel() == 1]
+    return PlainStep(device, fixed, copied, on_host, written, counters)
 
 
 def _example(node: fx.Node) -> Any:

@@ -8,12 +8,14 @@ from .join_reshapes import join_reshapes
 from .merge_projections import merge_projections
 from .sort_routes import sort_routes
 from .store_operands import store_operands
+from .sum_narrow_projections import sum_narrow_projections
 
 EARLY_PASSES: tuple[Pass, ...] = (join_reshapes,)
 LATE_PASSES: tuple[Pass, ...] = (
     fuse_cache_writes,
     join_reshapes,
     merge_projections,
+    sum_narrow_projections,
     sort_routes,
     store_operands,
     batch_counters,

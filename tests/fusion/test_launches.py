@@ -20,7 +20,7 @@ from tests.passes.programs import targets
 from tests.runtime.helpers import model_of, needs_latent, tokens
 
 BF16 = torch.bfloat16
-TILES = project.NARROW, project.WIDE, project.SMALLEST
+TILES = project.NARROW, project.WIDE, project.DEEP, project.SMALLEST
 
 
 def projection(count, width, outputs, dtype=BF16, device="cpu"):
@@ -42,7 +42,7 @@ def test_each_tile_projects_by_every_weight(tile, sizes):
     assert_projected(op, outs)
 
 
-@pytest.mark.parametrize(("tile", "arch"), list(zip(TILES, (90, 90, 120), strict=True)))
+@pytest.mark.parametrize(("tile", "arch"), list(zip(TILES, (90, 90, 90, 120), strict=True)))
 def test_each_tile_builds_and_copies_ahead(tile, arch):
     op, compiler = projection(32, 1024, (64, 16)), CrossCompiler(TARGETS[arch])
     project.run_tiles(op, tile, op.empty_outputs(), compiler)
@@ -50,7 +50,7 @@ def test_each_tile_builds_and_copies_ahead(tile, arch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("sizes", [(4, 7168, (1536, 576, 128, 64)), (20, 1000, (18000, 77))])
+@pytest.mark.parametrize("sizes", [(4, 7168, (1536, 576, 128, 64)), (20, 1000, (18000, 77)), (2, 4096, (70000,))])
 def test_projections_on_a_card(sizes):
     op = projection(*sizes, device="cuda")
     assert_projected(op, latentc.ops.project(op.rows, op.weights))
@@ -168,6 +168,19 @@ def test_a_paged_indexer_needs_no_mask_or_search():
         forward(torch.tensor([tokens(count, 0)]), **families.cache_argument(model, cache))
     assert [call.get("mask") for call in rewritten.calls(IndexerTopk)] == [None]
     assert not {"searchsorted", "rank_selection"} & set(targets(rewritten))
+
+
+@pytest.mark.parametrize(
+    ("rows", "outputs", "dtype", "left"),
+    [((4, 1), 24, torch.float32, 0), ((3,), 5, BF16, 0), ((), 5, torch.float16, 0), ((4,), 513, torch.float32, 1)],
+)
+def test_a_narrow_projection_is_a_sum_of_products(rows, outputs, dtype, left, monkeypatch):
+    monkeypatch.setattr(importlib.import_module("latentc.passes.fusion.sum_narrow_projections"), "DEVICES", ("cpu",))
+    # Small integers, whose products overflow fp16 though their sums do not.
+    x, weight = torch.randint(-3, 4, (*rows, 16)).to(dtype), torch.randint(-3, 4, (outputs, 16)).to(dtype)
+    x[..., :2], weight[:, 0], weight[:, 1] = 512, 512, -512
+    rewritten = check_rewrite(beside_a_write(F.linear), x, weight, tolerance=0)
+    assert targets(rewritten).count("linear") == left
 
 
 @pytest.fixture

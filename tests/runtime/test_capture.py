@@ -4,8 +4,11 @@ import pytest
 import torch
 
 import latentc
+from latentc.ir import torch_internals as internals
 from latentc.options import Options
+from latentc.overlap import overlapped
 from latentc.rewrite import rewrite
+from latentc.runtime import capture
 from latentc.runtime.plain_steps import plain_step
 from tests import families
 from tests.models.stepping import new_cache
@@ -40,6 +43,7 @@ def test_a_stock_decode_step_copies_only_its_tokens(family, paged):
     plan = plan_of(model, input_ids=families.prompt(2, 1)[0], **given)
     assert ["input_ids" in name for name in plan["copied"]] == [True]
     assert ["handle" in name for name in plan["on_host"]] == [True] * paged
+    assert ["length" in name or "padding" in name for name in plan["counters"]] == [True, True]
     assert plan["written"] and all("cache" in name or "past" in name for name in plan["written"])
 
 
@@ -96,3 +100,43 @@ def test_replays_follow_caches_weights_and_streams(paged):
     for got, want in results:
         assert_logits(got, want)
     assert len(reports) == 1 and [int(ours.get_seq_length()) for ours, _ in pairs] == [19, 19]
+
+
+@pytest.mark.gpu
+def test_a_cache_whose_counters_move_is_captured_twice_at_most(monkeypatch):
+    model, captures, record = families.build("deepseek_v2", device="cuda"), [], capture.record
+    monkeypatch.setattr(capture, "record", lambda *given: captures.append(1) or record(*given))
+    compiled = torch.compile(model, backend="latentc", mode="reduce-overhead")
+    caches, retired = [new_cache("static", model) for _ in range(2)], []
+    for cache in caches:
+        model(families.prompt(device="cuda")[0], **families.cache_argument(model, cache))
+    for step in range(8):
+        for layer in caches[0].layers:
+            retired.append((layer.cumulative_length, int(layer.cumulative_length)))
+            layer.cumulative_length = layer.cumulative_length.clone()
+            torch._dynamo.mark_static_address(layer.cumulative_length)
+        ids = families.prompt(2, 1, device="cuda", seed=step)[0]
+        calls = zip((compiled, model), caches, strict=True)
+        assert_logits(*(call(ids, **families.cache_argument(model, cache)).logits for call, cache in calls))
+    assert len(captures) == 2 and int(caches[0].get_seq_length()) == int(caches[1].get_seq_length())
+    assert all(int(counter) == length for counter, length in retired)
+
+
+@pytest.mark.smoke
+def test_inductors_kernels_wait_before_all_else_or_are_left_alone(monkeypatch):
+    class Generated(BaseException):
+        pass
+
+    def stop(source):
+        raise Generated(source)
+
+    # Inductor writes Triton for a CPU too, though nothing here could build it.
+    monkeypatch.setattr("torch.utils._triton.triton_hash_with_backend", lambda: "")
+    with internals.editing_inductor_kernels(stop), pytest.raises(Generated) as generated:
+        torch.compile(lambda x: x.cumsum(-1).sum(-1), options={"cpu_backend": "triton"})(torch.randn(4, 64))
+    (source,) = generated.value.args
+    edited = overlapped(source)
+    assert "'launch_pdl': True" in edited and edited.count("gdc_wait") == 1
+    assert edited.rpartition("\ndef ")[2].splitlines()[1].strip() == "tl.extra.cuda.gdc_wait()"
+    for other in (source.replace("launch_pdl", "overlap"), source.replace("@triton.jit", "@jit"), edited):
+        assert overlapped(other) == other
