@@ -1,10 +1,13 @@
 """Where in the model a node came from: its line of source, and the module that was running."""
 
+import os
 import re
 from typing import NamedTuple
 
+import torch
 from torch import fx
 
+TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)\n?(?: {4}(.*))?')
 _MODULE = "Module "
 # Dynamo spells a path as `L['self']._modules['layers']._modules['0'].mlp`, or as `L['self'].layers[0].mlp`.
@@ -25,6 +28,7 @@ def source_of(node: fx.Node) -> Source | None:
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     if not frames:
         return None
+    frames = [frame for frame in frames if not frame[0].startswith(TORCH_FOLDER) or frame[2] == "forward"] or frames
     model_file = next((file for file, _, function, _ in reversed(frames) if function == "forward"), frames[-1][0])
     file, line, _, code = next(frame for frame in reversed(frames) if frame[0] == model_file)
     return Source(file, int(line), code.strip())

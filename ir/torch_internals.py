@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -270,3 +272,54 @@ def reset_inductor() -> None:
 
 def register_backend(backend: Any, name: str) -> None:
     torch._dynamo.register_backend(backend, name)
+
+
+def graph_breaks() -> list[Any]:
+    """Those that Dynamo has met since it was reset, oldest first. Each has a `reason` and a `user_stack`."""
+    return torch._dynamo.utils.graph_break_reasons
+
+
+def final_graph_break(module: fx.GraphModule) -> Any:
+    """The break at which one of Dynamo's graphs ends, or None if its function returns."""
+    ending = getattr(module, "compile_subgraph_reason", None)
+    return ending if ending is not None and ending.graph_break else None
+
+
+def running_frames() -> list[tuple[Any, dict[str, Any]]]:
+    """In a backend: the code and locals of the function being compiled, then of its callers in the compiled call."""
+    translator = getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None)
+    if translator is None:
+        return []
+    callers: list[Any] = []
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_filename == torch._dynamo.convert_frame.__file__:
+            callers = []
+        else:
+            callers.append(frame)
+    inside = itertools.takewhile(lambda frame: frame.f_code.co_filename != torch._dynamo.eval_frame.__file__, callers)
+    return [(translator.f_code, translator.f_locals), *((frame.f_code, frame.f_locals) for frame in inside)]
+
+
+def is_resumed(code: Any) -> bool:
+    """Whether this is the rest of a function after a graph break."""
+    return code.co_name.startswith(torch._dynamo.resume_execution.TORCH_DYNAMO_RESUME_IN_PREFIX)
+
+
+def is_hidden_from_dynamo(function: Any) -> bool:
+    """Whether `torch.compiler.disable` was applied to it."""
+    return getattr(function, "_torchdynamo_disable", False) is True
+
+
+def graphs_left_for(code: Any) -> int:
+    """How often Dynamo will compile `code` anew. A compilation in hand counts among these."""
+    frames = torch._dynamo.eval_frame
+    if hasattr(frames, "_get_cache_entries_for_region"):
+        compiled = frames._get_cache_entries_for_region(code, frames.get_eval_frame_isolate_recompiles_id())
+    else:
+        compiled = frames._debug_get_cache_entry_list(code)
+    return torch._dynamo.config.recompile_limit - len(compiled)
+
+
+def has_exceeded_a_limit() -> bool:
+    """Whether Dynamo has ever refused to compile some function once more."""
+    return any("recompile limit exceeded" in refusal for refusal in torch._dynamo.utils.counters["unimplemented"])

@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from importlib import metadata
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import fx
 from .inductor import compile_graph
 from .ir import torch_internals as internals
 from .lowering.prebuild import building_kernels
+from .misses import Cut
 from .options import Options
 from .passes import Declined
 from .report import Report, publish
@@ -21,7 +22,7 @@ from .runtime.new_caches import marking_static, new_cache_results
 from .runtime.plain_steps import plain_step
 
 NAME = "latentc"
-_STRICT_ABOUT = ("attention", "indexer", "graph", "up-projection", "cache")
+_STRICT_ABOUT = ("attention", "indexer", "selection", "graph", "up-projection", "cache")
 
 
 class DeclinedWarning(UserWarning):
@@ -32,7 +33,7 @@ class DeclinedError(RuntimeError):
     """The same, under the `strict` option."""
 
 
-_warned: set[Declined] = set()
+_warned: set[Hashable] = set()
 
 
 class Backend:
@@ -83,10 +84,15 @@ class Backend:
 
 def _warn_once(report: Report) -> None:
     counts = Counter(report.declined)
-    news = Counter({declined: count for declined, count in counts.items() if declined not in _warned})
+    news = Counter({declined: count for declined, count in counts.items() if _subject(declined) not in _warned})
     if news:
-        _warned.update(news)
+        _warned.update(map(_subject, news))
         warnings.warn(_describe(news), DeclinedWarning, stacklevel=2)
+
+
+def _subject(declined: Declined) -> Hashable:
+    """One hook cuts a block at many lines, and each piece is a graph."""
+    return (declined.what, declined.culprit) if isinstance(declined, Cut) else declined
 
 
 def _describe(counts: Counter[Declined]) -> str:

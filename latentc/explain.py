@@ -1,5 +1,6 @@
 """Shows what the backend would do with one call, without compiling it."""
 
+import inspect
 import types
 from collections.abc import Callable
 from typing import Any
@@ -7,9 +8,15 @@ from typing import Any
 import torch
 from torch import fx
 
+from .misses import without_repeated_cuts
 from .options import Options
 from .report import Report, publish
 from .rewrite import rewrite
+
+# Graph breaks make the model's own functions count towards Dynamo's limit. Newer versions of torch can count apart.
+_APART: dict[str, Any] = {
+    name: True for name in inspect.signature(torch.compile).parameters if name == "isolate_recompiles"
+}
 
 
 class Explanation(Report):
@@ -18,7 +25,7 @@ class Explanation(Report):
     def __init__(self, graphs: list[Report]) -> None:
         super().__init__(
             [rewrite for graph in graphs for rewrite in graph.rewrites],
-            [declined for graph in graphs for declined in graph.declined],
+            without_repeated_cuts(declined for graph in graphs for declined in graph.declined),
             [note for graph in graphs for note in graph.notes],
             "".join(graph.failure for graph in graphs),
         )
@@ -50,5 +57,5 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanat
     # A code object of its own keeps this from counting towards anyone's recompilation limit.
     entry = types.FunctionType(call.__code__.replace(), call.__globals__, closure=call.__closure__)
     with torch.no_grad():
-        torch.compile(entry, backend=explaining, dynamic=False)()
+        torch.compile(entry, backend=explaining, dynamic=False, **_APART)()
     return Explanation(graphs)

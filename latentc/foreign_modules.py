@@ -1,6 +1,6 @@
 """Recognises the quantised modules of other libraries, which hide a model from the passes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from torch import fx
 
@@ -14,12 +14,10 @@ _LIBRARIES = {
 _REMEDY = "load the checkpoint with latentc.from_pretrained"
 
 
-def breaks_in_foreign_modules(module: fx.GraphModule) -> Iterator[Declined]:
-    """Whether one of them ended this graph of Dynamo's."""
-    stack = getattr(getattr(module, "compile_subgraph_reason", None), "user_stack", ())
-    for part, name in _LIBRARIES.items():
-        if any(part in frame.filename for frame in stack):
-            yield Declined("graph", f"they break the graph in every layer; {_REMEDY}", name)
+def remedy_for(files: Sequence[str]) -> str:
+    """What to add to a reason whose cause lies in these files."""
+    names = [name for part, name in _LIBRARIES.items() if any(part in file for file in files)]
+    return f"; to do without {names[0]}, {_REMEDY}" if names else ""
 
 
 def foreign_products(graph: fx.Graph) -> Iterator[Declined]:

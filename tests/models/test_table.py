@@ -11,6 +11,8 @@ from tests import families
 from tests.models.stepping import compare_steps
 from tests.runtime.helpers import EXPANDED
 
+LEFT = {"deepseek_v4": {"selection"}, "kolibri1_1": {"indexer"}, "minimax_m3_vl": {"indexer"}}
+
 
 def table(heading):
     page = (Path(__file__).parents[2] / "docs" / "models.md").read_text(encoding="utf-8")
@@ -42,4 +44,4 @@ def test_relatives(family):
     compiled = Rewritten(model)
     compare_steps(model, compiled, "static", [38, 39], left_pad=3)
     assert [{op: report.ops[op] for op in want} for report in compiled.reports] == [dict(want)] * 2
-    assert not compiled.declined
+    assert {declined.what for declined in compiled.declined} == LEFT.get(family, set())
