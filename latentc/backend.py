@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import fx
 
+from .comparison import ComparedGraph
 from .inductor import compile_graph
 from .ir import torch_internals as internals
 from .lowering.prebuild import building_kernels
@@ -52,21 +53,8 @@ class Backend:
         report = rewrite(module, parsed)
         if parsed.strict and any(parsed.strict == "all" or each.what in _STRICT_ABOUT for each in report.declined):
             raise DeclinedError(_describe(Counter(report.declined)))
-        settings = parsed.inductor_settings()
-        new_caches = new_cache_results(module.graph) if settings.get("triton.cudagraphs") and report.rewrites else []
-        if new_caches:
-            # The next replay would overwrite a cache that lay in a CUDA graph's memory.
-            settings["triton.cudagraphs"] = False
-        if any(parsed.check or parsed.compare or op.runs_on != "triton" for op in report.rewrites):
-            # Checks, references and the interpreter read values on the host, which a CUDA graph cannot capture.
-            settings["triton.cudagraphs"] = False
-        # Whoever sets one of Inductor's own options for CUDA graphs gets Inductor's.
-        own_graphs = settings.get("triton.cudagraphs") and not any("cudagraph" in name for name in parsed.inductor)
-        step = plain_step(module.graph) if own_graphs and report.rewrites else None
-        with building_kernels(module.graph) if report.rewrites else contextlib.nullcontext():
-            compiled = compile_graph(module, inputs, settings | ({"triton.cudagraphs": False} if step else {}))
-        compiled = CapturedStep(compiled, step) if step else compiled
-        compiled = marking_static(compiled, new_caches) if new_caches else compiled
+        is_compared = isinstance(module.forward, ComparedGraph)
+        compiled = module.forward if is_compared else _compile(module, inputs, parsed, report)
         # Only now: Inductor may send Dynamo back to trace the same frame again.
         publish(report)
         _warn_once(report)
@@ -80,6 +68,24 @@ class Backend:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Backend":
         # Dynamo recompiles for a backend that is not equal to the last, and transformers copies it.
         return self
+
+
+def _compile(module: fx.GraphModule, inputs: list[Any], parsed: Options, report: Report) -> Callable[..., Any]:
+    settings = parsed.inductor_settings()
+    new_caches = new_cache_results(module.graph) if settings.get("triton.cudagraphs") and report.rewrites else []
+    if new_caches:
+        # The next replay would overwrite a cache that lay in a CUDA graph's memory.
+        settings["triton.cudagraphs"] = False
+    if any(parsed.check or op.runs_on != "triton" for op in report.rewrites):
+        # Checks, references and the interpreter read values on the host, which a CUDA graph cannot capture.
+        settings["triton.cudagraphs"] = False
+    # Whoever sets one of Inductor's own options for CUDA graphs gets Inductor's.
+    own_graphs = settings.get("triton.cudagraphs") and not any("cudagraph" in name for name in parsed.inductor)
+    step = plain_step(module.graph) if own_graphs and report.rewrites else None
+    with building_kernels(module.graph) if report.rewrites else contextlib.nullcontext():
+        compiled = compile_graph(module, inputs, settings | ({"triton.cudagraphs": False} if step else {}))
+    compiled = CapturedStep(compiled, step) if step else compiled
+    return marking_static(compiled, new_caches) if new_caches else compiled
 
 
 def _warn_once(report: Report) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import fx
 
+from .comparison import ComparedGraph, History
 from .dumps import Dump, dumping
 from .foreign_modules import foreign_products
 from .ir import IndexerTopk, Moe, Op, bind, op_class
@@ -52,8 +53,10 @@ def _rewrite(module: fx.GraphModule, options: Options, report: Report, dump: Dum
     if anchor is None:
         _look_for_pieces(module, search)
         return
-    observers = [search.after_pass, *([dump.graph] if dump else [])]
-    traced = _run_passes(module, anchor, options, report, dump, observers)
+    history = History()
+    observers: list[Observer] = [search.after_pass, *([dump.graph] if dump else [])]
+    observers += [history.after_pass] if options.compare else []
+    traced = _run_passes(module, anchor, options, report, observers)
     if traced is None or not (extended or any(map(_is_counted, nodes_of(traced.graph, Op)))):
         return
     if needs_gradients(module):
@@ -66,6 +69,8 @@ def _rewrite(module: fx.GraphModule, options: Options, report: Report, dump: Dum
     report.notes += [note for op in report.rewrites if op.runs_on == "triton" for note in op.preview.notes()]
     if dump is not None:
         dump.graph("lowered", traced.graph, {node: Preview(bind(node)).kernels() for node in lowered})
+    if options.compare:
+        module.forward = ComparedGraph(module, history)
     put_back(traced, module)
 
 
@@ -92,22 +97,15 @@ def _is_counted(node: fx.Node) -> bool:
 
 
 def _run_passes(
-    module: fx.GraphModule,
-    anchor: fx.Node,
-    options: Options,
-    report: Report,
-    dump: Dump | None,
-    observers: list[Observer],
+    module: fx.GraphModule, anchor: fx.Node, options: Options, report: Report, observers: list[Observer]
 ) -> fx.GraphModule | None:
+    def after_each(name: str, graph: fx.Graph) -> None:
+        for observe in observers:
+            observe(name, graph)
+
     try:
         traced = retrace(module)
-        if dump is not None:
-            dump.graph("traced", traced.graph)
-
-        def after_each(name: str, graph: fx.Graph) -> None:
-            for observe in observers:
-                observe(name, graph)
-
+        after_each("traced", traced.graph)
         for declined in run_passes(traced.graph, options.passes, options.disable, after_each, options.check).declined:
             # A sparse attention over an expanded cache is lowered too, and what it stores is the model's own choice.
             if declined.what == "cache" and not options.strict:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -13,14 +13,17 @@ from ..ir import IndexerTopk, KvUpdate, Op, formats
 # The share of a row's largest value by which any of its values may differ, for the op's coarsest type.
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 # One step of e4m3, which a value that was rounded another way before may take.
-_FP8_STEP = 2**-3
+FP8_STEP = 2**-3
 
 # What is compared, the kernels' values, the reference's, and the tolerance.
 Pair = tuple[str, Tensor, Tensor, float]
 
 
 class MismatchError(RuntimeError):
-    """A kernel's result is not its reference's. `op` holds the arguments, so the call can be repeated."""
+    """A rewritten graph's result is not the original's, or a kernel's is not its reference's.
+
+    For a kernel, `op` holds the arguments, so the call can be repeated.
+    """
 
     def __init__(self, message: str, op: Op | None = None) -> None:
         super().__init__(message)
@@ -34,34 +37,41 @@ def run_compared(op: Op, on_kernels: Callable[[Any], Any], on_reference: Callabl
     twin = dataclasses.replace(op, **copies)
     want, got = on_reference(twin), on_kernels(op)
     for what, ours, theirs, tolerance in _pairs(op, twin, got, want):
-        if (difference := _difference(ours, theirs, tolerance)) is not None:
+        if (found := difference(ours, theirs, tolerance)) is not None:
             for name, tensor in written.items():
                 tensor.copy_(copies[name])
-            raise MismatchError(f"{op.name} ({op.compare_as}) differs from its reference in {what}: {difference}", op)
+            raise MismatchError(f"{op.name} ({op.compare_as}) differs from its reference in {what}: {found}", op)
     return got
 
 
 def _tolerance(op: Op) -> float:
-    dtypes = {tensor.dtype for tensor in op.tensors().values()}
-    if op.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
+    return tolerance_for(op.tensors().values())
+
+
+def tolerance_for(tensors: Collection[Tensor]) -> float:
+    dtypes = {tensor.dtype for tensor in tensors}
+    if any(tensor.is_cuda for tensor in tensors) and torch.backends.cuda.matmul.fp32_precision == "tf32":
         dtypes.add(torch.float16)
     return max(TOLERANCES.get(dtype, 0.0) for dtype in {torch.float32, *dtypes})
 
 
-def _largest(rows: Tensor) -> Tensor:
+def largest_in_rows(rows: Tensor) -> Tensor:
     """Each row's largest finite magnitude, or the mean of those if that is more, as a row may cancel to nothing."""
     largest = rows.abs().nan_to_num(0, 0, 0).amax(-1, keepdim=True)
     return largest.clamp_min(largest.sum() / largest.count_nonzero().clamp_min(1))
 
 
-def _difference(got: Tensor, want: Tensor, tolerance: float) -> str | None:
-    if not want.numel():
-        return None
-    wrong = got != want
-    if want.is_floating_point():
-        got, want = got.float(), want.float()
-        wrong &= ~((got - want).abs() <= tolerance * _largest(want)) & ~(got.isnan() & want.isnan())
-    if not wrong.any():
+def differing(got: Tensor, want: Tensor, tolerance: float) -> Tensor:
+    """Where the two differ by more than rounding explains."""
+    if not want.is_floating_point():
+        return got != want
+    got, want = (each if each.dtype == torch.float64 else each.float() for each in (got, want))
+    is_near = (got - want).abs() <= tolerance * largest_in_rows(want)
+    return (got != want) & ~is_near & ~(got.isnan() & want.isnan())
+
+
+def difference(got: Tensor, want: Tensor, tolerance: float) -> str | None:
+    if not want.numel() or not (wrong := differing(got, want, tolerance)).any():
         return None
     first = tuple(wrong.nonzero()[0].tolist())
     values = f"{got[first].item():.6g} rather than {want[first].item():.6g}"
@@ -78,30 +88,45 @@ def _pairs(op: Op, twin: Any, got: Any, want: Any) -> Iterator[Pair]:
             yield name, getattr(op, name), getattr(twin, name), _tolerance(op)
 
 
-@_pairs.register
-def _written_rows(op: KvUpdate, twin: KvUpdate, got: None, want: None) -> Iterator[Pair]:
+def _writes_to_each_slot(op: KvUpdate) -> Tensor:
     pages, page_size = op.latent_cache.shape[:2]
     slots = op.slot_mapping[(op.slot_mapping >= 0) & (op.slot_mapping < pages * page_size)].long()
-    writes = torch.bincount(slots, minlength=pages * page_size).view(pages, page_size)
+    return torch.bincount(slots, minlength=pages * page_size).view(pages, page_size)
+
+
+def _rope_caches(op: KvUpdate, twin: KvUpdate) -> list[Tensor]:
+    caches = [each.rope_cache for each in (op, twin)]
+    return [formats.typed_rope(cache, op.cache_format) for cache in caches if cache is not None and cache.shape[-1]]
+
+
+def written_rows(op: KvUpdate, twin: KvUpdate) -> Iterator[Pair]:
+    """The numbers at the slots of `op`, in its caches and in its twin's."""
     # Which of several rows stays in one slot is not defined.
-    where: Any = (writes == 1).nonzero(as_tuple=True)
+    where: Any = (_writes_to_each_slot(op) == 1).nonzero(as_tuple=True)
+    tolerance = _tolerance(op) if op.cache_format == formats.PLAIN else FP8_STEP
+    rows = [formats.read_rows(each.latent_cache, op.cache_format, op.latent.shape[-1], where) for each in (op, twin)]
+    yield "the rows written to latent_cache", rows[0], rows[1], tolerance
+    if ropes := _rope_caches(op, twin):
+        yield "the rows written to rope_cache", ropes[0][where], ropes[1][where], tolerance
+
+
+@_pairs.register
+def _caches(op: KvUpdate, twin: KvUpdate, got: None, want: None) -> Iterator[Pair]:
+    yield from written_rows(op, twin)
+    is_untouched = _writes_to_each_slot(op) == 0
 
     def untouched(field: Tensor) -> Tensor:
-        return field[writes == 0].contiguous().view(torch.uint8)
+        return field[is_untouched].contiguous().view(torch.uint8)
 
     packed, width = op.cache_format != formats.PLAIN, op.latent.shape[-1]
-    rows = [formats.read_rows(each.latent_cache, op.cache_format, width, where) for each in (op, twin)]
-    yield "the rows written to latent_cache", rows[0], rows[1], _FP8_STEP if packed else _tolerance(op)
     fields = [
         formats.values_and_scales(cache, op.cache_format, width) if packed else (cache,)
         for cache in (op.latent_cache, twin.latent_cache)
     ]
     for ours, theirs in zip(*fields, strict=True):
         yield "the bytes of latent_cache's other rows", untouched(ours), untouched(theirs), 0
-    if op.rope_cache is not None and twin.rope_cache is not None and op.rope_cache.shape[-1]:
-        ours, theirs = (formats.typed_rope(cache, op.cache_format) for cache in (op.rope_cache, twin.rope_cache))
-        yield "the rows written to rope_cache", ours[where], theirs[where], max(_tolerance(op), packed * _FP8_STEP)
-        yield "the bytes of rope_cache's other rows", untouched(ours), untouched(theirs), 0
+    if ropes := _rope_caches(op, twin):
+        yield "the bytes of rope_cache's other rows", untouched(ropes[0]), untouched(ropes[1]), 0
 
 
 @_pairs.register

@@ -29,7 +29,7 @@ def lower_graph(
             choices["batch_invariant"] = True
         if isinstance(op, MlaAttention):
             choices["form"] = cost.choose_form(dataclasses.replace(op, **choices))
-        if compare:
+        if compare and choices["kernels"] != "reference":
             choices["compare_as"] = f"{module_of(node)} at {place_of(node)}".lstrip()
         node.args, node.kwargs = (), named_arguments(node) | choices
         lowered.append(node)

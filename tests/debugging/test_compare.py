@@ -12,7 +12,6 @@ from latentc.testing import Rewritten
 from tests import families
 from tests.cases import Runner, attention_case, indexer_case
 from tests.models.stepping import compare_steps
-from tests.passes.programs import operands, sdpa
 
 BF16 = torch.bfloat16
 
@@ -123,12 +122,12 @@ def test_in_a_model_the_first_wrong_layer_is_named(monkeypatch, inductor_setting
     with pytest.raises(latentc.MismatchError, match=message) as caught:
         compare_steps(model, compiled, "static", [9, 10], eager_until=9)
     assert len(calls) == 2 and caught.value.op is calls[1]
-    assert inductor_settings == [{"triton.cudagraphs": False}]
+    assert not inductor_settings
 
 
 def test_the_reference_is_not_compared_with_itself():
     with pytest.raises(ValueError, match=r'nothing to compare.*kernels="interpret"'):
-        Rewritten(sdpa, options={"compare": True})(*operands())
+        compared(attention(), "reference")
 
 
 @pytest.mark.gpu
