@@ -4,7 +4,9 @@ import argparse
 import dataclasses
 import importlib.util
 import json
+import logging
 import sys
+import textwrap
 import warnings
 from collections.abc import Sequence
 
@@ -12,6 +14,8 @@ from .kernels.targets import TARGETS
 
 CARDS = {"a100": 80, "h100": 90, "h200": 90, "b200": 100, "rtx5090": 120} | {f"sm_{arch}": arch for arch in TARGETS}
 CARD_GIB = {"a100": 80, "h100": 80, "h200": 140, "b200": 179, "rtx5090": 32}
+# A message may quote a value of the config, of any length and with any number of lines.
+_LONGEST_ERROR = 1000
 
 
 def _count(text: str) -> int:
@@ -39,8 +43,8 @@ def _parser() -> argparse.ArgumentParser:
 def _explain(given: argparse.Namespace) -> None:
     import transformers
 
+    from .checkpoints.errors import ModelError, failing_as
     from .survey import survey
-    from .weightless import ModelError
 
     if given.queries > given.context:
         sys.exit(f"latentc: {given.queries} queries do not fit a context of {given.context}; raise --context")
@@ -48,12 +52,15 @@ def _explain(given: argparse.Namespace) -> None:
         print("Tracing one step, which takes a second or two a layer...", file=sys.stderr)
     # The libraries' advice is about running the model, which this does not do.
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    logging.disable(logging.WARNING)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), failing_as(f"cannot explain {given.model}"):
             target, memory = TARGETS[CARDS[given.card]], CARD_GIB.get(given.card, 0) << 30 or None
             found = survey(given.model, target, given.dtype, given.batch, given.queries, given.context, memory)
     except ModelError as error:
-        sys.exit(f"latentc: {error}")
+        sys.exit(f"latentc: {textwrap.shorten(str(error), _LONGEST_ERROR)}")
+    finally:
+        logging.disable(logging.NOTSET)
     print(json.dumps(dataclasses.asdict(found), indent=2) if given.json else found)
 
 

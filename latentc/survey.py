@@ -110,7 +110,7 @@ def _describe(alike: list[Layer]) -> Iterator[str]:
 def survey(
     name: str, target: Target, dtype: str | None, batch: int, queries: int, context: int, card_bytes: int | None = None
 ) -> Survey:
-    described = describe(name)
+    described = describe(name, {"return_dict": True})
     config, notes, formats, refusal = described.config, described.notes, [], None
     model = weightless.build(config, getattr(torch, dtype) if dtype else config.dtype or torch.bfloat16)
     if described.quantisation is not None:

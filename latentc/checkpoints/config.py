@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import re
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,14 +14,17 @@ from .errors import ModelError, failing_as
 
 # A config is a few kilobytes. A file beyond this is more likely the weights.
 _LARGEST_CONFIG = 16 << 20
-# These name code to fetch: the model's own, or a kernel on the hub.
-_CODE_KEYS = (
-    "auto_map",
-    "attn_implementation",
-    "_attn_implementation",
-    "experts_implementation",
-    "_experts_implementation",
-)
+_DEEPEST_NESTING = 32
+# These name what to fetch: the model's own code, a kernel on the hub, or another config.
+_FETCHING_KEY = re.compile(r"auto_map|_?(attn|experts)_implementation(_internal)?|configuration_files")
+# transformers makes a Python object for each of these, so an absurd count would take hours, or all the memory.
+_MOST_OF = {
+    r"(n|num)_(\w+_)?layers?|(en|de)coder_layers|depth|\w+_iters": 1 << 10,
+    r"(n|num)_(\w+_)?experts": 1 << 16,
+    r"num_labels": 1 << 20,
+    # A kernel's source grows with these.
+    r"\w+_lora_rank|(\w+_)?head_dim": 1 << 14,
+}
 
 
 class Described(NamedTuple):
@@ -36,9 +41,10 @@ def describe(model: str, changes: dict[str, Any] | None = None, **fetching: Any)
     given, notes = _read(path), []
     parts = [given, *(part for part in given.values() if isinstance(part, dict))]
     quantisations = [part.pop("quantization_config", None) for part in parts]
-    for part in parts:
-        for key in _CODE_KEYS:
-            part.pop(key, None)
+    for part in _objects_in(given, path):
+        for key in list(filter(_FETCHING_KEY.fullmatch, part)):
+            del part[key]
+        _check_settings(part, path)
     model_type = given.get("model_type")
     if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
         given["model_type"] = _type_by_architecture(given, path)
@@ -48,7 +54,9 @@ def describe(model: str, changes: dict[str, Any] | None = None, **fetching: Any)
         config, unused = transformers.AutoConfig.from_pretrained(
             folder, trust_remote_code=False, return_unused_kwargs=True, **changes or {}
         )
-    if model_class(config) is None:
+    with failing_as(f"{path} is for {config.model_type}, whose model transformers cannot import"):
+        generates_text = model_class(config) is not None
+    if not generates_text:
         raise ModelError(f"{path} is for {config.model_type}, of which transformers has no model that generates text")
     quantisation = next(filter(None, quantisations), None) or _model_optimizers_config(model, path, fetching)
     if isinstance(quantisation, dict) and "expert_dtype" in given:
@@ -56,11 +64,37 @@ def describe(model: str, changes: dict[str, Any] | None = None, **fetching: Any)
     return Described(config, quantisation, path, {key: unused[key] for key in changes or {} if key in unused}, notes)
 
 
+def _objects_in(given: Any, path: Path, depth: int = 0) -> Iterator[dict[str, Any]]:
+    """The config and its sub-configs, at any depth."""
+    if depth > _DEEPEST_NESTING:
+        raise ModelError(f"{path} is nested too deeply for a config")
+    if isinstance(given, dict):
+        yield given
+    for part in given.values() if isinstance(given, dict) else given if isinstance(given, list) else ():
+        yield from _objects_in(part, path, depth + 1)
+
+
+def _check_settings(part: dict[str, Any], path: Path) -> None:
+    for key, count in part.items():
+        for pattern, most in _MOST_OF.items():
+            if type(count) is int and count > most and re.fullmatch(pattern, key):
+                raise ModelError(f"{path} has {key} {count}, and more than {most:,} cannot be right")
+    if type(layers := part.get("num_hidden_layers")) is int and layers < 0:
+        raise ModelError(f"{path} has num_hidden_layers {layers}, which is negative")
+    if part.get("backbone") and not part.get("backbone_config") and _may_have_a_backbone(part.get("model_type")):
+        raise ModelError(f"{path} names a backbone, which transformers would look up on the hub")
+
+
+def _may_have_a_backbone(model_type: Any) -> bool:
+    is_known = isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING
+    return is_known and "backbone_config" in transformers.CONFIG_MAPPING[model_type].sub_configs
+
+
 def _locate(model: str, fetching: dict[str, Any]) -> Path:
-    path = Path(model).expanduser()
     if not model:
         raise ModelError("the model's name is empty")
     with failing_as(f"cannot look for {model}"):
+        path = Path(model).expanduser()
         if path.is_dir():
             path /= fetching.get("subfolder") or ""
             if not (path / "config.json").exists():
@@ -99,6 +133,8 @@ def _read(path: Path) -> dict[str, Any]:
         raise ModelError(f"{path} is nested too deeply for a config") from None
     except UnicodeDecodeError as error:
         raise ModelError(f"{path} is not JSON: byte {error.start} is not {error.encoding} text") from None
+    except ValueError:
+        raise ModelError(f"{path} has a number of thousands of digits") from None
     if not isinstance(given, dict):
         raise ModelError(f"{path} holds a {type(given).__name__}, where a config is a JSON object")
     return given

@@ -115,6 +115,42 @@ def test_a_checkpoint_with_its_own_type_code_and_quantisation(tmp_path):
     assert type(loaded) is transformers.DeepseekV3Config and len(notes) == 2
 
 
+HUB_KERNELS = {
+    "attn_implementation": "kernels-community/flash-attn",
+    "_attn_implementation": "flash_attention_2",
+    "_attn_implementation_internal": "flash_attention_2",
+    "experts_implementation": "sonicmoe",
+    "_experts_implementation_internal": "sonicmoe",
+    "configuration_files": ["config.4.0.0.json"],
+}
+
+
+@pytest.mark.models
+def test_a_config_chooses_no_kernel(explain):
+    config = V3 | {"first_k_dense_replace": 0, "return_dict": False} | HUB_KERNELS
+    assert explain(config, "--json")["ops"] == {"kv_update": 1, "mla_attention": 1, "moe": 1}
+
+
+@pytest.mark.models
+def test_nor_does_a_sub_config_of_a_checkpoint(tmp_path):
+    families.build("kimi_k25", num_hidden_layers=1).save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    config |= HUB_KERNELS | {name: config[name] | HUB_KERNELS for name in ("text_config", "vision_config")}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    loaded = latentc.from_pretrained(tmp_path).config
+    assert {part._attn_implementation for part in (loaded, loaded.text_config, loaded.vision_config)} == {"sdpa"}
+    assert loaded.text_config._experts_implementation == "grouped_mm"
+
+
+def test_a_failure_in_any_later_step_is_one_line(explain, monkeypatch):
+    def fail(*_):
+        raise OverflowError("two\nlines")
+
+    monkeypatch.setattr("latentc.weightless.cache_bytes", fail)
+    with pytest.raises(SystemExit, match=r"\Alatentc: cannot explain .*: OverflowError: two lines\Z"):
+        explain(V3)
+
+
 FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 
 
@@ -151,6 +187,18 @@ def test_a_format_that_cannot_be_loaded_is_declined(explain):
         (b'{"model_type": "deepseek_v3",\n}', "is not JSON: .*line 2 column 1"),
         (b'{"name": "caf\xe9"}', "is not JSON: byte 13 is not utf-8 text"),
         (b"[]", "holds a list"),
+        pytest.param(b"[" * 100_000, "nested too deeply", id="endless brackets"),
+        pytest.param(b'{"a": ' + b"[" * 200 + b"]" * 200 + b"}", "nested too deeply", id="deep lists"),
+        pytest.param(b'{"a": ' + b"9" * 5000 + b"}", "a number of thousands of digits", id="a long number"),
+        ({"model_type": ["llama"]}, r"model_type \['llama'\], unknown"),
+        ({"model_type": "own", "architectures": ["AutoVideoProcessor"]}, "(AutoVideoProcessor|'own', unknown)"),
+        ({"model_type": "detr", "backbone": "someone/model"}, "backbone, which transformers would look up"),
+        (V3 | {"num_hidden_layers": 10**9}, "num_hidden_layers 1000000000, and more than 1,024"),
+        (V3 | {"num_hidden_layers": -1}, "negative"),
+        (V3 | {"num_labels": 10**9}, "num_labels 1000000000"),
+        (V3 | {"kv_lora_rank": 10**9}, "kv_lora_rank 1000000000"),
+        (V3 | {"hidden_size": 10**30}, "cannot build a deepseek_v3"),
+        (V3 | {"dtype": {"a": 1}}, "cannot build a deepseek_v3"),
         ({}, 'has no "model_type"'),
         ({"model_type": "deepseek_v9"}, "'deepseek_v9', unknown to transformers"),
         ({"model_type": "vit"}, "no model that generates text"),
