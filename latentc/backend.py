@@ -83,7 +83,8 @@ def _compile(module: fx.GraphModule, inputs: list[Any], parsed: Options, report:
     own_graphs = settings.get("triton.cudagraphs") and not any("cudagraph" in name for name in parsed.inductor)
     step = plain_step(module.graph) if own_graphs and report.rewrites else None
     with building_kernels(module.graph) if report.rewrites else contextlib.nullcontext():
-        compiled = compile_graph(module, inputs, settings | ({"triton.cudagraphs": False} if step else {}))
+        settings |= {"triton.cudagraphs": False} if step else {}
+        compiled = compile_graph(module, inputs, settings, step.device if step else None)
     compiled = CapturedStep(compiled, step) if step else compiled
     return marking_static(compiled, new_caches) if new_caches else compiled
 

@@ -110,13 +110,14 @@ def test_the_check_option_reaches_every_op():
     assert [call["checked"] for call in rewritten.calls(Op)] == [True] * 3
 
 
-def test_a_pass_that_crashes_leaves_the_graph_as_it_was():
+def test_a_pass_that_crashes_leaves_the_graph_as_it_was(inductor_settings):
     def crash(graph, context):
         raise KeyError("surprise")
 
-    rewritten = check_rewrite(sdpa, *operands(), passes=[*PIPELINE, crash])
-    assert not rewritten.ops
-    assert "KeyError: 'surprise'" in rewritten.declined[0].reason
+    compiled, args = torch.compile(sdpa, backend="latentc", options={"passes": [*PIPELINE, crash]}), operands()
+    with latentc.record() as reports, pytest.warns(latentc.DeclinedWarning, match="KeyError: 'surprise'"):
+        torch.testing.assert_close(compiled(*args), sdpa(*args), atol=0, rtol=0)
+    assert not reports[0].ops
 
 
 def test_no_kernel_source_is_generated_until_it_is_asked_for(monkeypatch):

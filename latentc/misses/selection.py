@@ -82,15 +82,17 @@ def _why_not(sources: list[fx.Node]) -> str:
 def missed_selections(graph: fx.Graph, call: Call) -> Iterator[Declined]:
     for attention in nodes_of(graph, MlaAttention):
         mask = named_arguments(attention).get("mask")
-        if mask is not None and any(map(_scatters_keys, before([mask]))):
-            reason = "the keys that are selected stay a mask, so the attention reads all of them"
+        sources = list(before([mask])) if mask is not None else []
+        is_ranked = any(op_class(node) is IndexerTopk or op_name(node) in RANKINGS for node in sources)
+        if is_ranked and any(map(_scatters_keys, sources)):
+            reason = "what its indexer picks stays a mask, so the attention reads every key"
             yield Declined.at(attention, "selection", reason)
     if call.break_after is not None:
         for indexer in nodes_of(graph, IndexerTopk):
             reached = ahead(indexer)
             masks = [] if any(map(is_heavy, reached)) else filter(_scatters_keys, reached)
             if any(leaves_graph(ahead(mask)) for mask in masks):
-                effect = "lies between the mask that is made from it and the attention, which so reads all keys"
+                effect = "lies between the mask that is made from it and the attention, which then reads every key"
                 yield call.break_after.cut("selection", effect, place_of(indexer), module_of(indexer))
 
 
