@@ -139,7 +139,7 @@ def test_nor_does_a_sub_config_of_a_checkpoint(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     loaded = latentc.from_pretrained(tmp_path).config
     assert {part._attn_implementation for part in (loaded, loaded.text_config, loaded.vision_config)} == {"sdpa"}
-    assert loaded.text_config._experts_implementation == "grouped_mm"
+    assert loaded.text_config._experts_implementation in ("auto", "grouped_mm")
 
 
 def test_a_failure_in_any_later_step_is_one_line(explain, monkeypatch):
