@@ -66,10 +66,11 @@ def measure(name: str, invariant: bool) -> timing.Job:
         op = dataclasses.replace(workload.op, batch_invariant=True)
         checker.verified_error(run(op))
         graphs["invariant_us"] = timing.capture(lambda: run(op))
-    errors, absent = {}, {}
+    # A graph does not keep the tensors that it reads, so each call is kept, and they with it.
+    calls, errors, absent = {}, {}, {}
     for peer_name, prepare in workload.peers.items():
         try:
-            peer = prepare()
+            peer = calls[peer_name] = prepare()
             errors[peer_name] = checker.error(peer())
             graphs[peer_name] = timing.capture(peer)
         except (ImportError, RuntimeError) as error:
