@@ -1,12 +1,13 @@
 """Attention over a latent cache: over a range of keys, or over selected ones."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from . import formats
-from .checks import FLOATS, INTEGERS, expect, expect_one_of, expect_together
+from .checks import FLOATS, INTEGERS, expect, expect_nonzero, expect_one_of, expect_together
 from .op import added, arguments, define
 from .reader import BLOCK_ELEMENTS, Queries, Reader
 from .weights import Weight
@@ -125,11 +126,12 @@ class Attention(Reader):
         expect("q", self.q, ("batch", "queries", "heads", "width"), FLOATS)
         heads, width = self.q.shape[2:]
         expect_one_of("form", self.form, FORMS)
-        expect_one_of("cache_format", self.cache_format, (formats.PLAIN, formats.FP8_ROW))
+        formats.expect_format(self.cache_format, (formats.PLAIN, formats.FP8_ROW))
         expect_together(key_weight=self.key_weight, value_weight=self.value_weight)
         if weights := self.up_projections:
             weights[0].check("key_weight", (heads, width, "latent"), self.q)
             weights[1].check("value_weight", (heads, "value width", self.latent_width), self.q)
+            expect_nonzero("value_weight's value width", self.value_width)
         elif self.key_scales or self.value_scales or self.weight_format:
             raise ValueError("scales and a weight_format need key_weight and value_weight")
         formats.check_cache("latent_cache", self.latent_cache, self.cache_format, self.cache_row)
@@ -153,7 +155,7 @@ class Attention(Reader):
         out, lse = self.empty_outputs()
         out.zero_()
         lse.fill_(-torch.inf)
-        if self.key_limit and self.cache.shape[0] and lse.numel() and self._elements_per_query():
+        if self.has_keys and lse.numel() and self._elements_per_query():
             for sequence in self.sequences():
                 for queries in sequence.blocks(self._elements_per_query()):
                     block = self._attend(queries)
@@ -220,7 +222,7 @@ class MlaAttention(Attention):
         out = q.new_zeros((*q.shape[:2], self.value_width if expanded else self.latent_width))
         top, total = q.new_full(q.shape[:2], -torch.inf), q.new_zeros(q.shape[:2])
         first, last = self.span(queries)
-        step = min(_KEY_BLOCK, max(1, BLOCK_ELEMENTS // (q.shape[1] * q.shape[2]))) if expanded else _KEY_BLOCK
+        step = min(_KEY_BLOCK, max(1, BLOCK_ELEMENTS // (q.shape[1:].numel() or 1))) if expanded else _KEY_BLOCK
         for block in range(first, last, step):
             keys = torch.arange(block, min(block + step, last), device=self.device)
             visible, bias = self.visibility(queries, keys[None])
@@ -274,8 +276,12 @@ class SparseAttention(Attention):
         expect("indices", self.indices, (*self.q.shape[:2], "k"), INTEGERS)
         if self.value_cache is not None:
             expect("value_cache", self.value_cache, (*self.cache.shape[:3], "value width"), FLOATS)
+            expect_nonzero("value_cache's value width", self.value_width)
             if self.key_weight is not None or self.rope_cache is not None:
                 raise ValueError("keys stored per head take no key_weight and no rope_cache")
+
+    def keys_to_read(self, sequence: Queries) -> Iterator[tuple[Queries, Tensor]]:
+        return ((queries, queries.of(self.indices)) for queries in sequence.blocks(self.indices.shape[2]))
 
     def pages_in_use(self, queries: Queries) -> Tensor:
         keys = queries.of(self.indices)

@@ -37,6 +37,11 @@ def expect(
         raise ValueError(f"{name} has shape {list(tensor.shape)}; expected [{', '.join(map(str, shape))}]")
 
 
+def expect_nonzero(what: str, size: Any) -> None:
+    if statically_known_true(size == 0):
+        raise ValueError(f"{what} is 0; it must be at least 1")
+
+
 def expect_together(**tensors: Tensor | None) -> None:
     if len({tensor is None for tensor in tensors.values()}) > 1:
         raise ValueError(f"{' and '.join(tensors)} must be given together")

@@ -7,6 +7,7 @@ fp8_page   vLLM's indexer page, uint8 `[pages, page size, width + 4]`: all of a 
            one fp32 scale per key.
 """
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -20,6 +21,24 @@ FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
 SCALE_GROUP = 128
 SCALE_FLOOR = 1e-4
+# Layouts that no op reads. Each is as long as one that they do read, but has exponent bytes in place of fp32 scales.
+LOOKALIKES = {
+    FP8_ROW: ("fp8_row_ue8m0", "DeepSeek-V4.1's row"),
+    FP8_PAGE: ("fp8_page_ue8m0", "vLLM's indexer page on sm_100"),
+}
+
+
+def expect_format(cache_format: str, valid: Collection[str] = FORMATS) -> None:
+    if layout := dict(LOOKALIKES.values()).get(cache_format):
+        raise ValueError(f"cache_format {cache_format!r}, {layout}, is not supported; valid values: {', '.join(valid)}")
+    expect_one_of("cache_format", cache_format, valid)
+
+
+def is_impossible_scale(scales: Tensor) -> Tensor:
+    """Which fp32 scales no quantiser writes. Four exponent bytes from 2^-32 up read as such a scale."""
+    # The write gives huge or infinite values a power of two.
+    has_fraction = scales.view(torch.int32) & 0x7FFFFF != 0
+    return ~(scales >= 0) | (scales > 2.0**63) & has_fraction
 
 
 def latent_bytes(cache_format: str, width: int) -> int:
@@ -35,7 +54,7 @@ def split_fp8_rows(cache: Tensor, latent_width: int) -> tuple[Tensor, Tensor]:
 
 def check_cache(name: str, cache: Tensor, cache_format: str, row: tuple[Any, ...]) -> None:
     """Check a cache of latents or keys whose rows have shape `row`."""
-    expect_one_of("cache_format", cache_format, FORMATS)
+    expect_format(cache_format)
     if cache_format == PLAIN:
         expect(name, cache, ("pages", "page size", *row), FLOATS)
         return

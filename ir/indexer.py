@@ -1,10 +1,12 @@
 """The sparse indexer's selection, and the op that puts it in `torch.topk`'s order."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from . import formats
-from .checks import FLOATS, INTEGERS, expect, expect_one_of
+from .checks import FLOATS, INTEGERS, expect
 from .op import Op, define
 from .reader import BLOCK_ELEMENTS, Queries, Reader
 
@@ -42,14 +44,18 @@ class IndexerTopk(Reader):
         return self.key_cache
 
     @property
+    def cache_row(self) -> tuple[Any, ...]:
+        return tuple(self.q.shape[3:])
+
+    @property
     def accumulator(self) -> torch.dtype:
         return torch.float64 if self.q.dtype == torch.float64 else torch.float32
 
     def check(self) -> None:
         expect("q", self.q, ("batch", "queries", "heads", "width"), (*FLOATS, formats.FP8))
         expect("weights", self.weights, self.q.shape[:3], FLOATS)
-        expect_one_of("cache_format", self.cache_format, (formats.PLAIN, formats.FP8_PAGE))
-        formats.check_cache("key_cache", self.key_cache, self.cache_format, self.q.shape[3:])
+        formats.expect_format(self.cache_format, (formats.PLAIN, formats.FP8_PAGE))
+        formats.check_cache("key_cache", self.key_cache, self.cache_format, self.cache_row)
         self.check_addressing(mask_heads=1)
         if isinstance(self.k, int) and self.k < 0:
             raise ValueError(f"k is {self.k}; it cannot be negative")

@@ -16,6 +16,7 @@ class KvUpdate(Op):
     An indexer's keys are a `latent` without `rope`. Keys and values stored per head take the two places.
     With `allow_repeats`, rows may share a slot, as in `index_put_`, and which of them stays is not defined.
     With a formula, what is stored is computed from the row and from `operands`, which broadcast over the tokens.
+    Everything is read before anything is written, so the rows may be views of the caches.
     """
 
     name = counted_as = "kv_update"
@@ -78,11 +79,11 @@ class KvUpdate(Op):
         if not slots.numel():
             return
         where = slots // page_size, slots % page_size
-        latent = self._stored(self.latent, self.latent_formula)
-        formats.write_rows(self.latent_cache, self.cache_format, where, latent[live])
+        latent = self._stored(self.latent, self.latent_formula)[live]
         if self.rope is not None and self.rope_cache is not None and self.rope.shape[-1]:
             rope_cache = formats.typed_rope(self.rope_cache, self.cache_format)
             rope_cache[where] = self._stored(self.rope, self.rope_formula)[live].to(rope_cache.dtype)
+        formats.write_rows(self.latent_cache, self.cache_format, where, latent)
 
     def _stored(self, rows: Tensor, formula: str) -> Tensor:
         return evaluate_formula(formula, self.formula_inputs(rows)) if formula else rows

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from . import formats
-from .checks import FLOATS, INTEGERS, differs, expect, expect_within
+from .checks import FLOATS, INTEGERS, differs, expect, expect_nonzero, expect_within
 from .op import Op, arguments
 
 # No temporary of a reference grows past about this many elements, whatever the context.
@@ -66,6 +66,11 @@ class Reader(Op):
         raise NotImplementedError
 
     @property
+    def cache_row(self) -> tuple[Any, ...]:
+        """The shape of the values in one of its rows."""
+        raise NotImplementedError
+
+    @property
     def sequence_count(self) -> Any:
         return self.q.shape[0] if self.query_start_loc is None else self.query_start_loc.shape[0] - 1
 
@@ -86,11 +91,19 @@ class Reader(Op):
             return self.capacity
         return torch.sym_min(self.capacity, self.mask.shape[-1])
 
+    @property
+    def has_keys(self) -> bool:
+        """False if the shapes alone show that no query sees a key."""
+        return bool(self.key_limit and self.cache.shape[0] and self.sequence_count)
+
     def check_addressing(self, mask_heads: Any) -> None:
         rows = self.q.shape[:2]
         expect("query_start_loc", self.query_start_loc, ("sequences + 1",), INTEGERS)
-        if self.query_start_loc is not None and differs(rows[0], 1):
-            raise ValueError("with query_start_loc, q must be [1, tokens, heads, width]")
+        if self.query_start_loc is not None:
+            expect_nonzero("the length of query_start_loc", self.query_start_loc.shape[0])
+            if differs(rows[0], 1):
+                raise ValueError("with query_start_loc, q must be [1, tokens, heads, width]")
+        expect_nonzero("the width of the cache's rows", self.cache_row[-1])
         expect("block_table", self.block_table, (self.sequence_count, "pages"), INTEGERS)
         if self.block_table is None and differs(self.cache.shape[0], self.sequence_count):
             raise ValueError(
@@ -116,6 +129,29 @@ class Reader(Op):
             for queries in self.sequences():
                 used = self.block_table[queries.sequence, self.pages_in_use(queries)]
                 expect_within("block_table", used, 0, self.cache.shape[0] - 1)
+        if self.cache_format != formats.PLAIN and self.has_keys:
+            self._check_scales()
+
+    def _check_scales(self) -> None:
+        _, stored = formats.values_and_scales(self.cache, self.cache_format, *self.cache_row)
+        for queries, keys in itertools.chain.from_iterable(map(self.keys_to_read, self.sequences())):
+            scales = stored[self.locate(queries.sequence, keys)].contiguous().view(torch.float32)
+            impossible = formats.is_impossible_scale(scales)
+            if impossible.any():
+                # Rows that nobody sees may hold anything.
+                seen = self.visibility(queries, keys)[0].any(1).sum_to_size(keys.shape) > 0
+                if (found := scales[impossible & seen[..., None]]).numel():
+                    name, layout = formats.LOOKALIKES[self.cache_format]
+                    raise ValueError(
+                        f"the cache holds the scale {float(found[0]):.3g}, which is impossible in {self.cache_format}. "
+                        f"If its scales are exponent bytes, it is {layout} ({name!r}), which is not supported"
+                    )
+
+    def keys_to_read(self, sequence: Queries) -> Iterator[tuple[Queries, Tensor]]:
+        """Blocks of the queries, each with keys `[queries or 1, n]` that include all that it sees."""
+        heads = 1 if self.mask is None else self.mask.shape[2]
+        for queries in sequence.blocks(heads * self.span(sequence)[1]):
+            yield queries, torch.arange(*self.span(queries), device=self.device)[None]
 
     def pages_in_use(self, queries: Queries) -> Any:
         """An index of the block table's columns that `queries` read."""

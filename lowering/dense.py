@@ -23,7 +23,7 @@ AttentionT = TypeVar("AttentionT", bound=Attention)
 
 def lower_mla_attention(op: MlaAttention, launcher: Launcher) -> tuple[Tensor, Tensor]:
     out, lse = op.empty_outputs()
-    if not op.key_limit or not op.cache.numel() or not lse.numel():
+    if not op.has_keys or not lse.numel():
         return out.zero_(), lse.fill_(-torch.inf)
     if cost.choose_form(op) == "expanded" and can_expand(op):
         run_expanded(launcher, op, out, lse)
@@ -63,7 +63,8 @@ def _expanded_bytes_per_head(op: Attention) -> int:
 def can_expand(op: Attention) -> bool:
     """Whether one head's keys and values fit the scratch budget. A ragged batch is expanded as a whole."""
     sequences = 1 if op.query_start_loc is None else op.sequence_count
-    return op.key_weight is not None and sequences * _expanded_bytes_per_head(op) <= operands.SCRATCH_BYTES
+    is_projected = op.key_weight is not None and op.q.shape[3] > 0
+    return is_projected and sequences * _expanded_bytes_per_head(op) <= operands.SCRATCH_BYTES
 
 
 def run_expanded(launcher: Launcher, op: Attention, out: Tensor, lse: Tensor, bits: Tensor | None = None) -> None:

@@ -15,7 +15,7 @@ from .schedules import ceil_div
 
 def lower_sparse_attention(op: SparseAttention, launcher: Launcher) -> tuple[Tensor, Tensor]:
     out, lse = op.empty_outputs()
-    if not op.key_limit or not op.cache.numel() or not op.indices.numel() or not lse.numel():
+    if not op.has_keys or not op.indices.numel() or not lse.numel():
         return out.zero_(), lse.fill_(-torch.inf)
     if _should_mask(op):
         for piece, outputs in operands.within_budget(op, 4 * _words(op), out, lse):

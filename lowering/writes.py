@@ -1,8 +1,11 @@
 """Lowers `kv_update` and `cache_slots`."""
 
+import dataclasses
+
 import torch
 from torch import Tensor
 
+from ..ir import formats
 from ..ir.formula import operand_name
 from ..ir.kv_update import CacheSlots, KvUpdate
 from ..kernels.launchers import Launcher, needs_wide_offsets, strided
@@ -16,6 +19,7 @@ def lower_kv_update(op: KvUpdate, launcher: Launcher) -> None:
     def batched(tensor: Tensor) -> Tensor:
         return tensor[None] if op.slot_mapping.ndim == 1 else tensor
 
+    op = _apart_from_caches(_without_empty_latent(op))
     cache, slots = op.latent_cache, batched(op.slot_mapping)
     rope_cache = operands.typed_rope(op.rope_cache, op.cache_format)
     axes = "bthc" if cache.ndim == 4 else "btc"
@@ -48,6 +52,41 @@ def lower_kv_update(op: KvUpdate, launcher: Launcher) -> None:
     if cache.numel():
         heads = cache.shape[2] if cache.ndim == 4 else 1
         launcher.launch(spec, (ceil_div(slots.numel(), spec.schedule.rows), heads), arguments)
+
+
+def _without_empty_latent(op: KvUpdate) -> KvUpdate:
+    """The kernel needs a first field, so a rope part beside a latent of width 0 takes that place."""
+    if op.latent.shape[-1] or op.rope is None or op.rope_cache is None:
+        return op
+    cache = formats.typed_rope(op.rope_cache, op.cache_format)
+    moved = dataclasses.replace(op, latent_cache=cache, latent=op.rope, latent_formula=op.rope_formula)
+    return dataclasses.replace(moved, rope_cache=None, rope=None, rope_formula="", cache_format=formats.PLAIN)
+
+
+def _apart_from_caches(op: KvUpdate) -> KvUpdate:
+    """Copies any input that lies in a cache, since one program may store there before another has loaded it."""
+    caches = [cache for cache in (op.latent_cache, op.rope_cache) if cache is not None]
+
+    def apart(tensor: Tensor) -> Tensor:
+        return tensor.clone() if any(_overlap(tensor, cache) for cache in caches) else tensor
+
+    return dataclasses.replace(
+        op,
+        latent=apart(op.latent),
+        rope=None if op.rope is None else apart(op.rope),
+        slot_mapping=apart(op.slot_mapping),
+        operands=op.operands and [apart(operand) for operand in op.operands],
+    )
+
+
+def _overlap(a: Tensor, b: Tensor) -> bool:
+    """Whether one starts between the other's first and last bytes."""
+    a, b = (a, b) if a.data_ptr() <= b.data_ptr() else (b, a)
+    gap = b.data_ptr() - a.data_ptr()
+    # The first test is quick, and rules out nearly every pair.
+    if gap >= a.untyped_storage().nbytes() or a.is_meta:
+        return False
+    return gap < a.itemsize * (1 + sum((size - 1) * step for size, step in zip(a.shape, a.stride(), strict=True)))
 
 
 def lower_cache_slots(op: CacheSlots, launcher: Launcher) -> Tensor:

@@ -197,7 +197,7 @@ def attention_case(
     latents, ropes = (torch.randn(sequences, capacity, width).to(cache_dtype or dtype) for width in (latent, rope))
     if ramp:
         position = torch.arange(capacity)
-        height = 1 + (position // latent + torch.arange(sequences)[:, None]) % 7
+        height = 1 + (position // (projected[1] if projected else latent) + torch.arange(sequences)[:, None]) % 7
         latents = torch.zeros_like(latents)
         latents[:, position, position % latent] = height.to(latents.dtype)
     if fp8:

@@ -5,6 +5,7 @@ for a query without keys, whose output is 0. An index that is listed twice count
 `checked` are those of latentc's ops.
 """
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,8 @@ __all__ = ["FlashMLASchedMeta", "flash_mla_sparse_fwd", "flash_mla_with_kvcache"
 
 # The log-sum-exp of scores this many times larger, scaled back, exceeds their maximum by at most ln(k) / 2^18.
 _SHARPNESS = 2.0**18
+# DeepSeek-V4.1's rows have this many values and no rope part.
+_V41_WIDTH = 512
 
 
 @dataclass
@@ -49,6 +52,7 @@ def flash_mla_with_kvcache(
     topk_length: Tensor | None = None,
     extra_topk_length: Tensor | None = None,
     *,
+    cache_format: str | None = None,
     kernels: str = "auto",
     checked: bool = False,
 ) -> tuple[Tensor, Tensor]:
@@ -56,6 +60,7 @@ def flash_mla_with_kvcache(
 
     `q` is `[batch, queries, heads, width]` and `k_cache` `[blocks, block size, 1, width or bytes]`.
     With `indices` `[batch, queries, k]`, which are slots, `block_table` and `cache_seqlens` are not read.
+    `cache_format` names the layout of both caches. Without it, 8-bit rows are taken to be "fp8_row".
     """
     if not isinstance(tile_scheduler_metadata, FlashMLASchedMeta):
         raise ValueError("tile_scheduler_metadata must come from this module's get_mla_metadata")
@@ -70,7 +75,10 @@ def flash_mla_with_kvcache(
     _expect_device(q, **given, **extra)
     scale = q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale
     shared = _queries(q, "head_dim_v", head_dim_v, attn_sink) | {"scale": scale, "kernels": kernels, "checked": checked}
+    _check_format(cache_format, is_fp8_kvcache)
     caches = _caches("k_cache", k_cache, q, head_dim_v, is_fp8_kvcache)
+    if cache_format is None and is_fp8_kvcache and head_dim_v == q.shape[-1] == _V41_WIDTH:
+        _warn_of_ambiguous_rows()
 
     if indices is None:
         sparse_only = {name: tensor is not None for name, tensor in (extra | {"topk_length": topk_length}).items()}
@@ -135,6 +143,23 @@ def _refuse(circumstance: str, **is_given: bool) -> None:
     for name, given in is_given.items():
         if given:
             raise ValueError(f"{name} is not supported{circumstance}")
+
+
+def _check_format(cache_format: str | None, fp8: bool) -> None:
+    if cache_format is not None:
+        formats.expect_format(cache_format, (formats.PLAIN, formats.FP8_ROW))
+        if (cache_format == formats.FP8_ROW) != bool(fp8):
+            raise ValueError(f"cache_format is {cache_format!r}, but is_fp8_kvcache is {fp8}")
+
+
+# Under torch.compile this runs while the call is traced, where a plain warning would break the graph.
+@torch.compiler.assume_constant_result
+def _warn_of_ambiguous_rows() -> None:
+    warnings.warn(
+        "latentc reads k_cache's 528-byte rows as fp8_row, with four fp32 scales each. DeepSeek-V4.1's rows are as "
+        'long, but have 16 exponent bytes and are not supported. Pass cache_format="fp8_row" if these have fp32 scales',
+        stacklevel=3,
+    )
 
 
 def _expect_device(q: Tensor, **tensors: Tensor | None) -> None:

@@ -154,3 +154,59 @@ def test_any_strides(runner, reader, queries):
     op = dataclasses.replace(op, **addressing_in_full(op, additive=True))
     odd = dataclasses.replace(op, **{name: with_odd_strides(tensor) for name, tensor in op.tensors().items()})
     torch.testing.assert_close(runner(odd), op.reference())
+
+
+def emptied(op, **axes):
+    """`op` with the given axis of each tensor that it has cut to nothing."""
+    tensors = op.tensors()
+    return dataclasses.replace(op, **{n: tensors[n].narrow(axis, 0, 0) for n, axis in axes.items() if n in tensors})
+
+
+EMPTY_AXES = {
+    "batch": dict(q=0, weights=0, indices=0, block_table=0),
+    "queries": dict(q=1, weights=1, indices=1),
+    "pages of a sequence": dict(block_table=1),
+    "page size": dict(latent_cache=1, key_cache=1),
+    "keys of the mask": dict(mask=3),
+}
+
+
+def assert_sees_nothing(op, result):
+    assert [tensor.shape for tensor in result] == [tensor.shape for tensor in op.empty_outputs()]
+    nothing = (-math.inf, -1) if op.name == "indexer_topk" else (0, -math.inf)
+    assert all((tensor == value).all() for tensor, value in zip(result, nothing, strict=True))
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_empty_axes(runner, reader):
+    op = dataclasses.replace(READERS[reader](), key_end=None, mask=torch.zeros(1, 1, 1, 9))
+    ragged = READERS[reader](queries=[2, 1])
+    no_sequence = dataclasses.replace(emptied(ragged, block_table=0), query_start_loc=torch.tensor([0]))
+    empty = [no_sequence, *(emptied(op, **axes) for axes in EMPTY_AXES.values())]
+    if reader == "indexer":
+        empty.append(dataclasses.replace(op, k=0))
+    else:
+        empty.append(emptied(op, q=2, key_weight=0, value_weight=0))
+    if op.name == "sparse_attention":
+        empty.append(emptied(op, indices=2))
+    for case in empty:
+        assert_sees_nothing(case, runner(case))
+
+
+@pytest.mark.parametrize("selected", [None, 20])
+def test_keys_that_are_all_rope(runner, selected):
+    assert_attends(runner, *attention_case(**SMALL | EXPANDED | dict(projected=(0, 24), rope=16, selected=selected)))
+
+
+@pytest.mark.parametrize(
+    ("reader", "axes", "message"),
+    [
+        ("decode", dict(q=3, latent_cache=2), "width of the cache's rows is 0"),
+        ("indexer", dict(q=3, key_cache=2), "width of the cache's rows is 0"),
+        ("expanded", dict(value_weight=1), "value width is 0"),
+        ("decode", dict(query_start_loc=0), "length of query_start_loc is 0"),
+    ],
+)
+def test_an_axis_that_cannot_be_empty_is_named(reader, axes, message):
+    with pytest.raises(ValueError, match=message):
+        Runner("reference")(emptied(READERS[reader](queries=[2, 1]), **axes))

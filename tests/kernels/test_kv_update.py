@@ -6,6 +6,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from latentc.ir import CacheSlots, KvUpdate, MlaAttention, formats
+from latentc.kernels.launchers import RecordingLauncher
+from latentc.kernels.targets import TARGETS
+from latentc.lowering import run_with
 from tests.cases import NAN, pack_e4m3, pack_fp8_rows, to_fp8_pages
 
 PROPERTY = settings(max_examples=20, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
@@ -20,7 +23,7 @@ def write(runner, caches, rows, slots, cache_format=formats.PLAIN, checks=True):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize(("latent", "rope"), [(32, 16), (96, 24), (512, 0)])
+@pytest.mark.parametrize(("latent", "rope"), [(32, 16), (96, 24), (512, 0), (0, 16)])
 def test_rows_land_at_their_slots(runner, dtype, latent, rope):
     cache = torch.randn(5, 16, latent + rope).to(dtype)
     rows, slots = torch.randn(2, 7, latent + rope).to(dtype), torch.randperm(80)[:14].view(2, 7)
@@ -47,6 +50,25 @@ def test_padding_and_stray_slots_write_nothing(runner, slots, checks):
         want = torch.ones_like(pool)
         want[1, 5] = 2
         assert torch.equal(pool, want)
+
+
+@pytest.mark.parametrize("shift", [1, -1, 50])
+@pytest.mark.parametrize("crossed", [False, True])
+def test_rows_may_be_views_of_the_caches(runner, shift, crossed):
+    caches = torch.randn(2, 1, 100, 16)
+    want = (caches.flip(0) if crossed else caches).roll(shift, 2)
+    rows = [cache[0] for cache in caches][:: -1 if crossed else 1]
+    write(runner, list(caches), rows, (torch.arange(100) + shift) % 100)
+    assert torch.equal(caches, want)
+
+
+def test_rows_beside_the_cache_are_not_copied():
+    before, cache, after = torch.zeros(3, 1, 4, 16)
+    for rows, copies in ((before, 0), (after, 0), (cache, 1)):
+        op = KvUpdate(latent_cache=cache, rope_cache=None, latent=rows[0], rope=None, slot_mapping=torch.arange(4))
+        with torch.profiler.profile() as profile:
+            run_with(op, RecordingLauncher(TARGETS[90]))
+        assert [event.name for event in profile.events()].count("aten::clone") == copies
 
 
 def test_zero_tokens(runner):

@@ -125,6 +125,8 @@ def test_what_is_not_supported_is_refused_by_name():
         ("k_cache", torch.zeros(2, 64, 1, 584, dtype=torch.uint8), {"indices": indices, "is_fp8_kvcache": True}),
         ("is_fp8_kvcache", True, {"k_cache": torch.zeros(2, 64, 1, 656, dtype=torch.uint8)}),
         ("head_dim_v", 640, {}),
+        ("cache_format", "fp8_row", {}),
+        ("cache_format", "fp8_page", {}),
         ("causal", True, {"indices": indices}),
         ("topk_length", one, {}),
         ("extra_topk_length", one, {"indices": indices}),
@@ -139,3 +141,37 @@ def test_what_is_not_supported_is_refused_by_name():
             flash_mla.flash_mla_with_kvcache(**good | others | {name: wrong})
     with pytest.raises(ValueError, match="indexer_topk"):
         flash_mla.flash_mla_sparse_fwd(good["q"][0], good["k_cache"][0], indices, 1.0, indexer_topk=512)
+
+
+def rows_of_528_bytes(exponent_bytes):
+    """The arguments of a sparse call without a rope part, and the rows that it selects if their scales are fp32."""
+    packed, rows = cases.pack_fp8_rows(torch.randn(1, 4, VALUES), torch.zeros(1, 4, 2))
+    packed = packed[..., :528].contiguous()
+    if exponent_bytes:
+        packed[..., VALUES:] = torch.randint(119, 122, (1, 4, 16))
+    given = dict(
+        q=torch.randn(1, 1, HEADS, VALUES).bfloat16(), k_cache=packed[:, :, None], block_table=None, cache_seqlens=None,
+        head_dim_v=VALUES, tile_scheduler_metadata=flash_mla.get_mla_metadata()[0], is_fp8_kvcache=True,
+        indices=torch.tensor([[[1, 3]]]),
+    )  # fmt: skip
+    return given, rows[:, None, [1, 3]]
+
+
+@pytest.mark.filterwarnings("error")
+def test_ambiguous_rows_keep_their_meaning_and_warn_unless_they_are_named():
+    given, keys = rows_of_528_bytes(exponent_bytes=False)
+    out, lse = flash_mla.flash_mla_with_kvcache(**given, cache_format="fp8_row")
+    right, _, right_lse = attend(given["q"], keys, torch.ones(1, 1, 2, dtype=torch.bool), VALUES**-0.5)
+    assert_results(out, lse.mT, right, right_lse)
+    compiled = torch.compile(flash_mla.flash_mla_with_kvcache, backend="eager", fullgraph=True)
+    for function in (flash_mla.flash_mla_with_kvcache, compiled):
+        with pytest.warns(UserWarning, match='V4.1.*Pass cache_format="fp8_row"'):
+            assert torch.equal(function(**given)[0], out)
+
+
+def test_deepseek_v41_rows_are_refused():
+    given, _ = rows_of_528_bytes(exponent_bytes=True)
+    with pytest.warns(UserWarning, match="528-byte"), pytest.raises(ValueError, match=r"impossible.*V4\.1"):
+        flash_mla.flash_mla_with_kvcache(**given)
+    with pytest.raises(ValueError, match=r"V4\.1's row, is not supported"):
+        flash_mla.flash_mla_with_kvcache(**given, cache_format="fp8_row_ue8m0")
