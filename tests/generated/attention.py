@@ -109,9 +109,9 @@ def _sdpa(p, t, q, keys, values, visible, additive):
     scale = None if p.scale == "query" else SCALE
     if p.magnified == "q" and p.restored == "after the product":
         scale = SCALE / p.magnitude
-    out = F.scaled_dot_product_attention(
-        q.expand(-1, p.heads, -1, -1), keys, values, mask, scale=scale, enable_gqa=True
-    )
+    is_causal = p.mask == "is_causal" and p.selection == "none" and additive is None and p.bound is None
+    q, mask = q.expand(-1, p.heads, -1, -1) if p.broadcast else q, None if is_causal else mask
+    out = F.scaled_dot_product_attention(q, keys, values, mask, is_causal=is_causal, scale=scale, enable_gqa=True)
     return out if p.miss == "values padded with 1" and not p.form.startswith("absorbed") else out[..., :width]
 
 

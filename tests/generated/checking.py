@@ -29,7 +29,7 @@ def runnable(seed):
         try:
             return program, record(program)
         except (RuntimeError, IndexError, ValueError):
-            if not program.kinds:
+            if not program.hazards:
                 raise
 
 
@@ -37,9 +37,11 @@ def check(program, module=None, seed=1):
     """Gives a `Verdict`, or raises a `Mismatch`. `seed` chooses the inputs' values."""
     module = module or record(program)
     compiled = Compiled(program, module)
-    # Dynamo sees real values, and a second call shows that none was baked in.
-    for call in (0, seed) if program.dynamo else (seed,):
-        raised = compare(program, module, compiled, values(program, call))
+    # The later calls show that no value of the first was baked in. Only the interpreter makes a call costly.
+    calls = (0, seed, seed + 1) if program.kernels == "reference" else (0, seed) if program.dynamo else (seed,)
+    raised = False
+    for call in calls:
+        raised |= compare(program, module, compiled, values(program, call))
         if not compiled.reports:
             raise Mismatch("crash", "no graph came through the passes")
     for report in compiled.reports:
@@ -61,14 +63,19 @@ def shrunk(program, seed, symptom):
             return isinstance(error, Mismatch) and error.symptom == symptom
         return False
 
-    for name in reversed(program.changes):
-        simpler = dataclasses.replace(program, **{name: getattr(Program, name)})
-        program = simpler if fails(simpler) else program
+    pending = [list(program.changes)]
+    while pending:
+        names = pending.pop()
+        simpler = dataclasses.replace(program, **{name: getattr(Program, name) for name in names})
+        if fails(simpler):
+            program = simpler
+        elif len(names) > 1:
+            pending += [names[: len(names) // 2], names[len(names) // 2 :]]
     return program
 
 
 def _must_lower(p):
-    if p.kinds:
+    if p.kinds or p.second_layer:
         return False
     if p.subject != "attention":
         return p.expert_core in ("bmm", "fused") if p.subject == "experts" else _has_indexer(p)
@@ -91,9 +98,9 @@ def _expect_lowered(p, compiled, ops):
     fine = len(compiled.reports) == 1 and all(ops[name] == count for name, count in wanted.items())
     fine &= any(ops[name] for name in _MAIN_OPS[p.subject])
     fine &= all(reader.get("value_cache") is None for reader in readers)
-    # The op cannot read a pool whose rows are changed, or selected again, after they are gathered.
+    # The op cannot read a pool whose rows are changed after they are gathered, nor select from part of a cache.
     rotates = p.rope and p.sharing.startswith("rotated") and p.form in EXPANDED
-    if not (p.write in PAGED and (rotates or p.selection == "gathered")):
+    if not ((rotates and p.write in PAGED) or p.selection == "gathered"):
         fine &= not declined and bool(ops["kv_update"]) == (p.subject != "experts" and p.write in IN_PLACE)
     if not fine:
         raise Mismatch("not lowered", f"it has {dict(ops)} in {len(compiled.reports)} graphs, and declines {declined}")

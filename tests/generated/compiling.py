@@ -39,12 +39,16 @@ class Compiled:
         return torch.compile(function, backend=self._backend, dynamic=program.dynamic)
 
     def _directly(self, inputs):
-        """Gives the recording the fake values that Dynamo would, at a fraction of its cost."""
+        """Gives the recording the fake inputs that Dynamo would, at a fraction of its cost."""
         module = fx.GraphModule({}, copy.deepcopy(self._module.graph))
         mode = FakeTensorMode(shape_env=ShapeEnv())
         fakes = [mode.from_tensor(tensor, static_shapes=True) for tensor in inputs]
-        with mode:
-            _Examples(module).run(*fakes)
+        for node, fake in zip(module.graph.find_nodes(op="placeholder"), fakes, strict=True):
+            node.meta["example_value"] = fake
+        # latentc traces the graph again, so it needs the other nodes' values only to see where gradients go.
+        if self._program.learned:
+            with mode:
+                _Examples(module).run(*fakes)
         return self._backend(module, inputs)
 
 

@@ -6,6 +6,9 @@ from tests.generated.program import PAGE, PAGED, within
 
 # Their exact values say which keys are seen.
 MASKS = ("additive", "penalties", "keep")
+# What a second layer has of its own.
+OWN_STEP = ("q", "new", "states", "index_q", "index_new", "hidden", "length")
+OWN_CACHES = ("latents", "ropes", "rows", "index_keys")
 _MAGNIFIED = {"latent": ("latents", "rows", "new"), "index_keys": ("index_keys", "index_new")}
 _BROADCAST_AXIS = {"q": 2, "index_weights": 2, "index_q": 2, "route_weights": 1}
 
@@ -29,6 +32,9 @@ def values(p, seed):
         made[p.broadcast] = made[p.broadcast].narrow(_BROADCAST_AXIS[p.broadcast], 0, 1).contiguous()
     if seed and p.bad_index in made:
         _spoil(p, made, seed)
+    if p.second_layer:
+        for name in [name for name in OWN_STEP + OWN_CACHES if name in made]:
+            made[f"{name}_2"] = -made[name].flip(0) if made[name].is_floating_point() else made[name].clone()
     return {name: t.to(p.dtype) if t.dtype == torch.float64 else t for name, t in made.items()}
 
 

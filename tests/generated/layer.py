@@ -4,12 +4,21 @@ import torch
 
 from tests.generated.attention import attention
 from tests.generated.experts import experts
+from tests.generated.inputs import OWN_CACHES, OWN_STEP
 from tests.generated.masks import visible_keys
 from tests.generated.selections import ranked
 
 
 def layer(p, t):
     """A list of results, which is empty if the layer only writes to its arguments."""
+    results = _one_layer(p, t)
+    if p.second_layer:
+        own = OWN_STEP + (OWN_CACHES if p.second_layer == "own caches" else ())
+        results += _one_layer(p, t | {name: t[f"{name}_2"] for name in own if name in t})
+    return results
+
+
+def _one_layer(p, t):
     also_returned = []
     if p.counter and p.subject != "experts":
         t = t | {"positions": torch.arange(p.queries) + t["length"]}

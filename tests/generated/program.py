@@ -17,6 +17,7 @@ from dataclasses import dataclass, field, fields
 
 import torch
 
+from tests.generated.detours import DETOURS
 from tests.generated.effects import EFFECTS, ON_ALIASES
 
 PAGE, SCALE, CAP = 4, 0.3, 1.5
@@ -62,7 +63,7 @@ def hazard(kind, *choices, weight=1, needs=None, needs_for=None, default=None):
 @dataclass(frozen=True)
 class Program:
     subject: str = one_of(*["attention"] * 12, "experts", "indexer")
-    kernels: str = one_of(*["reference"] * 6, "interpret")
+    kernels: str = one_of(*["reference"] * 8, "interpret")
     dynamo: bool = one_of(*[False] * 24, True)
     dynamic: bool = one_of(*[False] * 299, True)
 
@@ -86,6 +87,7 @@ class Program:
     experts: int = size(5, 4)
     expert_width: int = size(8, 16)
 
+    second_layer: str | None = one_of(*[None] * 38, "own caches", "same caches")
     source: str = one_of(*["given"] * 6, "projected", "normed", "rotated")
     counter: bool = one_of(False, False, False, False, True)
     write: str = one_of(*IN_PLACE, "cat", "out of place", "no cache")
@@ -105,7 +107,7 @@ class Program:
     cap: bool = one_of(False, False, False, True)
     sink: bool = one_of(False, False, False, True)
     alibi: bool = one_of(False, False, False, True)
-    mask: str = one_of("compare", "tril", "window", "padding", "bool input", "float input")
+    mask: str = one_of("compare", "tril", "window", "padding", "bool input", "float input", "is_causal")
     hiding: str = one_of("masked_fill", "masked_fill_", "where", "add", "subtract")
     hidden_by: str = one_of("-inf", "minimum")
     softmax: str = one_of("softmax", "softmax", "wider", "exp", "logsumexp", "log_softmax", "zeroed again")
@@ -176,7 +178,8 @@ class Program:
         needs_for={"index_weights": _INDEXER, "index_q": _INDEXER, "route_weights": _EXPERTS},
     )  # fmt: skip
 
-    # Pairs of a name in `EFFECTS` and a seed, which chooses where it strikes.
+    # These two hold pairs of a name and a seed, which chooses the call that it follows.
+    detours: tuple = hazard("algebra", *DETOURS, weight=9, default=())
     effects: tuple = hazard("effects", *EFFECTS, weight=14, default=())
     # The input that a second one is a view of. An effect then reads or writes the view.
     alias: str | None = hazard(
@@ -221,8 +224,12 @@ class Program:
         return {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) != f.default}
 
     @property
+    def hazards(self):
+        return {f.name: getattr(self, f.name) for f in _HAZARDS if getattr(self, f.name) != f.default}
+
+    @property
     def kinds(self):
-        return sorted({f.metadata["kind"] for f in _HAZARDS if getattr(self, f.name) != f.default})
+        return sorted({f.metadata["kind"] for f in _HAZARDS if f.name in self.hazards})
 
     @property
     def dtype(self):
@@ -265,21 +272,22 @@ def draw(seed, attempt=0):
     sizes, rng = random.Random(f"sizes {seed // SEEDS_OF_ONE_SIZE}"), random.Random(f"{seed} {attempt}")
     spellings = [f for f in fields(Program) if "choices" in f.metadata]
     chosen = {f.name: (sizes if "size" in f.metadata else rng).choice(f.metadata["choices"]) for f in spellings}
-    count, effects = rng.choice((0, 1, 1, 1, 2, 2, 3)), []
+    count, inserted = rng.choice((0, 1, 1, 1, 2, 2, 3)), {"effects": (), "detours": ()}
     for each in rng.choices(_HAZARDS, [f.metadata["weight"] for f in _HAZARDS], k=count):
         chosen[each.name] = choice = rng.choice(each.metadata["hazards"])
         for name, allowed in (each.metadata["needs"] | each.metadata["needs_for"].get(choice, {})).items():
             chosen[name] = rng.choice(allowed)
-        if each.name in ("effects", "alias"):
-            effects.append((choice if each.name == "effects" else rng.choice(ON_ALIASES), rng.randrange(10**6)))
-    chosen["effects"] = tuple(effects)
+        name, choice = ("effects", rng.choice(ON_ALIASES)) if each.name == "alias" else (each.name, choice)
+        if name in inserted:
+            inserted[name] += ((choice, rng.randrange(10**6)),)
+    chosen |= inserted
     if chosen.get("unit_axis"):
         chosen[chosen["unit_axis"]] = 1
     if chosen["subject"] == "indexer" and chosen["selection"] not in RANKED:
         chosen["selection"] = rng.choice(RANKED)
     if chosen["precision"] == "float64":
         chosen["kernels"] = "reference"
-    # Effects go into the recording, which has its sizes written out.
-    chosen["dynamic"] &= not effects
+    # They go into the recording, which has its sizes written out.
+    chosen["dynamic"] &= not any(inserted.values())
     chosen["dynamo"] |= chosen["dynamic"]
     return Program(**chosen)

@@ -1,4 +1,4 @@
-"""Records a program's calls of torch, with its effects among them, as a graph like the one that Dynamo would make."""
+"""Records a program's calls of torch, with its effects and detours among them, as a graph like Dynamo's."""
 
 import functools
 import operator
@@ -9,6 +9,7 @@ import torch
 from torch import fx
 from torch.overrides import TorchFunctionMode
 
+from tests.generated.detours import DETOURS
 from tests.generated.effects import EFFECTS, Scene
 from tests.generated.inputs import arguments, values
 from tests.generated.layer import layer
@@ -20,15 +21,17 @@ _PREFIX = "in_"
 def record(program):
     """A module whose placeholders are named after the inputs that the program uses."""
     recorder = _run(program, {})
-    if program.effects:
-        sites = {}
-        for name, seed in program.effects:
-            rng = random.Random(seed)
+    sites = {}
+    for name, seed in program.detours + program.effects:
+        rng, steps = random.Random(seed), range(len(recorder.results))
+        if name in DETOURS:
+            results = enumerate(recorder.results)
+            likely = [step for step, result in results if torch.is_tensor(result) and DETOURS[name].accepts(result)]
+        else:
             # Passes move writes, so what follows one is the most at risk.
-            steps = recorder.writing_steps if rng.random() < 0.3 else None
-            sites.setdefault(rng.choice(steps or range(recorder.steps)), []).append((EFFECTS[name], rng))
-        recorder = _run(program, sites)
-    return fx.GraphModule({}, recorder.graph)
+            likely = recorder.writing_steps if rng.random() < 0.3 else steps
+        sites.setdefault(rng.choice(likely or steps), []).append(((DETOURS | EFFECTS)[name], rng))
+    return fx.GraphModule({}, (_run(program, sites) if sites else recorder).graph)
 
 
 def input_names(module):
@@ -52,7 +55,7 @@ class _Recorder(TorchFunctionMode):
     def __init__(self, given, sites):
         super().__init__()
         self.graph, self.also_returned = fx.Graph(), []
-        self.steps, self.writing_steps = 0, []
+        self.results, self.writing_steps = [], []
         self._given, self._sites, self._in_effect = given, sites, False
         # Tensors hash by identity.
         self._names, self._nodes = {tensor: name for name, tensor in given.items()}, {}
@@ -84,12 +87,12 @@ class _Recorder(TorchFunctionMode):
         if name == "new_empty":
             self._uninitialised.add(result.untyped_storage().data_ptr())
         elif writes:
-            self.writing_steps.append(self.steps)
+            self.writing_steps.append(len(self.results))
         elif isinstance(result, torch.Tensor):
             self._repeatable.append(functools.partial(function, *args, **kwargs))
-        for effect, rng in self._sites.get(self.steps, ()):
+        for effect, rng in self._sites.get(len(self.results), ()):
             result = self._after(effect, rng, result)
-        self.steps += 1
+        self.results.append(result)
         return result
 
     def _argument(self, value):

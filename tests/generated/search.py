@@ -6,6 +6,7 @@ python -m tests.generated.search --show 1234 --shrink
 
 import argparse
 import dataclasses
+import functools
 import gc
 import hashlib
 import multiprocessing
@@ -33,10 +34,15 @@ class Trial:
     lowered: bool = False
     raised: bool = False
     failure: str = ""
+    smallest: Program | None = None  # the simplest program found that fails alike
     seconds: float = 0
 
+    @property
+    def kinds(self):
+        return " and ".join((self.smallest or self.program).kinds) or "plain"
+
     def __str__(self):
-        return f"seed {self.seed} [{', '.join(self.program.kinds) or 'plain'}] {self.failure[:300]}"
+        return f"seed {self.seed} [{self.kinds}] {self.failure[:300]}\n    {self.smallest or self.program.hazards}"
 
 
 def listing(program, module):
@@ -47,14 +53,17 @@ def listing(program, module):
     return "\n".join([*inputs, source(module)])
 
 
-def run(seed):
+def run(seed, shrink=False):
     start = time.process_time()
     program, module = runnable(seed)
     trial = Trial(seed, program, hashlib.sha256(listing(program, module).encode()).digest())
     try:
         trial.lowered, trial.raised = check(program, module, seed + 1)
+    except Mismatch as mismatch:
+        trial.failure = str(mismatch)
+        trial.smallest = shrunk(program, seed + 1, mismatch.symptom) if shrink else None
     except Exception as error:
-        trial.failure = str(error) if isinstance(error, Mismatch) else f"the check failed: {error!r}"
+        trial.failure = f"the check failed: {error!r}"
     trial.seconds = time.process_time() - start
     return trial
 
@@ -69,7 +78,7 @@ def summary(trials):
         return ", ".join(f"{group} {done[group]}/{total}" for group, total in sorted(totals.items()))
 
     failed = [trial for trial in trials if trial.failure]
-    symptoms = Counter(trial.failure.split(":")[0] for trial in failed)
+    symptoms, kinds = Counter(trial.failure.split(":")[0] for trial in failed), Counter(trial.kinds for trial in failed)
     return "\n".join([
         f"{len(trials)} programs, {len({trial.digest for trial in trials})} distinct, "
         f"{sum(trial.lowered for trial in trials)} lowered and right, {sum(trial.raised for trial in trials)} raise as "
@@ -79,24 +88,25 @@ def summary(trials):
         f"  by kernels: {lowered(lambda p: [p.kernels])}",
         f"  by tracer: {lowered(lambda p: [tracer(p)])}",
         f"  by kind: {lowered(lambda p: p.kinds or ['plain'])}",
-        f"{len(failed)} failures" + "".join(f", {count} x {symptom}" for symptom, count in symptoms.most_common()),
+        f"{len(failed)} failures" + (f", by symptom {dict(symptoms)}, by kind {dict(kinds)}" if failed else ""),
     ])  # fmt: skip
 
 
-def _run_until(deadline, seeds):
-    trials = [run(seed) for seed in seeds if time.time() < deadline]
-    # Otherwise every full collection would walk all of torch, and its growing caches.
+def _run_until(deadline, shrink, seeds):
+    # Left to itself, the collector walks all of torch and its growing caches, again and again.
+    gc.disable()
+    trials = [run(seed, shrink) for seed in seeds if time.time() < deadline]
     gc.collect()
     gc.freeze()
     return trials
 
 
-def search(first_seed, programs, jobs, seconds, listed):
+def search(first_seed, programs, jobs, seconds, listed, shrink):
     seeds, deadline, trials = range(first_seed, first_seed + programs), time.time() + seconds, []
     chunks = [seeds[start : start + SEEDS_OF_ONE_SIZE] for start in range(0, programs, SEEDS_OF_ONE_SIZE)]
     gc.freeze()
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("fork")) as pool:
-        for chunk in pool.map(_run_until, [deadline] * len(chunks), chunks):
+        for chunk in pool.map(functools.partial(_run_until, deadline, shrink), chunks):
             trials += chunk
     failed = [trial for trial in trials if trial.failure]
     print(*failed[:listed], summary(trials), sep="\n")
@@ -124,7 +134,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no program after this time")
     parser.add_argument("--listed", type=int, default=25, help="the most failures to list")
     parser.add_argument("--show", type=int, nargs="+", metavar="SEED", help="check these seeds and print their source")
-    parser.add_argument("--shrink", action="store_true", help="with --show, simplify a program while it still fails")
+    parser.add_argument("--shrink", action="store_true", help="simplify each failing program, which is slow")
     parser.add_argument("--dynamo", action="store_true", help="with --show, always go through Dynamo")
     options = parser.parse_args()
     torch.set_num_threads(1)
@@ -132,7 +142,9 @@ def main():
     if options.show:
         passed = all([show(seed, options.shrink, options.dynamo) for seed in options.show])
     else:
-        passed = search(options.first_seed, options.programs, options.jobs, options.seconds, options.listed)
+        passed = search(
+            options.first_seed, options.programs, options.jobs, options.seconds, options.listed, options.shrink
+        )
     raise SystemExit(not passed)
 
 
