@@ -4,7 +4,7 @@ import operator
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,7 +33,6 @@ class _Request:
     length: int
     blocks: np.ndarray
     padding: Padding
-    latest: Reservation | None = None
 
 
 class BlockAllocator:
@@ -48,6 +47,14 @@ class BlockAllocator:
         self._free = list(range(blocks, NULL_BLOCK, -1))
         self._requests: dict[Hashable, _Request] = {}
         self._reservations: weakref.WeakSet[Reservation] = weakref.WeakSet()
+        self._started: set[Reservation] = set()
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy of a weak set would still point to the original's members.
+        return self.__dict__ | {"_reservations": list(self._reservations)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__ = state | {"_reservations": weakref.WeakSet(state["_reservations"])}
 
     def __contains__(self, name: Hashable) -> bool:
         return name in self._requests
@@ -99,8 +106,8 @@ class BlockAllocator:
             self._free += dropped[self._references[dropped] == 0][::-1].tolist()
         for reservation, start, end in self._reserved_for(name):
             reservation.revoked |= length < end
-            if reservation is request.latest and length <= start:
-                request.latest = None
+            if length <= start:
+                del reservation.spans[name]
 
     def extend(
         self,
@@ -127,7 +134,7 @@ class BlockAllocator:
                 raise ValueError(f"request {name!r} is given {count} tokens; it needs at least 1")
             if length > self.max_length:
                 raise ValueError(f"request {name!r} would have {length} tokens, but max_length is {self.max_length}")
-            if request.latest is not None and request.latest.interrupted:
+            if self._started:
                 self.expect_stored(name, request.length)
             first = max(request.length - lookback, 0) // self.block_size
             last = self._blocks_for(min(length + lookahead, self.max_length))
@@ -162,22 +169,24 @@ class BlockAllocator:
 
     def reserve(self, counts: Mapping[Hashable, int], lookahead: int) -> Reservation:
         """For the step that computes the tokens by which requests have just been lengthened."""
-        reservation = Reservation({})
+        reservation = Reservation({}, self._started)
         for name, count in counts.items():
-            request = self._requests[name]
-            end = min(request.length + lookahead, self.max_length)
-            reservation.spans[name], request.latest = (request.length - count, end), reservation
+            length = self._requests[name].length
+            reservation.spans[name] = length - count, min(length + lookahead, self.max_length)
         self._reservations.add(reservation)
         return reservation
 
     def expect_stored(self, name: Hashable, length: int) -> None:
         """Raises if a forward failed while it stored any of a request's first `length` tokens."""
-        request = self._find(name)
-        if request.latest is not None and request.latest.interrupted and length > request.latest.spans[name][0]:
-            raise ValueError(
-                f"a forward did not store the last {request.length - request.latest.spans[name][0]} tokens of request "
-                f"{name!r} in every layer; run its step again, or rollback those tokens"
-            )
+        for reservation in list(self._started):
+            start, _ = reservation.spans.get(name, (length, length))
+            if not (reservation.interrupted and reservation.spans):
+                self._started.remove(reservation)
+            elif start < length:
+                raise ValueError(
+                    f"a forward did not store the last {self.length(name) - start} tokens of request {name!r} in every "
+                    "layer; run its step again, or rollback those tokens"
+                )
 
     @property
     def table_width(self) -> int:
@@ -186,9 +195,10 @@ class BlockAllocator:
     def describe(self, counts: Mapping[Hashable, int], rows: int) -> np.ndarray:
         """For each of `rows`: its request's count, its length and its block table. Later rows are padding, all 0."""
         description = np.zeros((rows, 2 + self.table_width), np.int32)
-        for row, (name, count) in zip(description, counts.items(), strict=False):
+        for row, (name, count) in zip(range(rows), counts.items(), strict=False):
             request = self._find(name)
-            row[0], row[1], row[2 : 2 + len(request.blocks)] = count, request.length, request.blocks
+            description[row, 0], description[row, 1] = count, request.length
+            description[row, 2 : 2 + len(request.blocks)] = request.blocks
         return description
 
     def _unshare(self, name: Hashable, request: _Request, columns: list[int]) -> None:

@@ -1,5 +1,6 @@
 """Runs the steps of a `PagedCache` as captured CUDA graphs."""
 
+import contextlib
 import math
 import types
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -94,15 +95,16 @@ class Replay:
         shape = next((shape for shape in self._captured if rows <= shape[0] and tokens <= shape[1]), (rows, tokens))
         captured = self._captured.get(shape)
         out = None if captured is None else captured.description
-        with self.cache.reserving(counts, self.lookahead, shape, out) as description, torch.no_grad():
+        no_grad = torch.no_grad() if torch.is_grad_enabled() else contextlib.nullcontext()
+        with self.cache.reserving(counts, self.lookahead, shape, out) as description, no_grad:
             if captured is None:
                 outputs = self._uncaptured(description, *(given.to(self._device) for given in inputs))
             else:
                 captured.load(inputs, rows, tokens)
                 outputs = captured.run()
             if isinstance(outputs, Tensor):
-                return outputs[:rows].clone()
-            return tuple(output[:rows].clone() for output in outputs)
+                return _copy_of(outputs, rows)
+            return tuple(_copy_of(output, rows) for output in outputs)
 
     def _check(self, inputs: Sequence[Tensor], rows: int, tokens: int) -> None:
         if not rows:
@@ -143,3 +145,7 @@ class Replay:
                 captured.run()
         captured.graph, captured.outputs = record(captured.run, self._device, self._pool)
         return captured
+
+
+def _copy_of(output: Tensor, rows: int) -> Tensor:
+    return (output if output.shape[0] == rows else output[:rows]).clone()

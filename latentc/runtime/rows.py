@@ -110,7 +110,7 @@ class Rows:
             self.select(self.requests)
 
     def holds_any(self, requests: Collection[Hashable]) -> bool:
-        return any(request in requests for request in self.requests)
+        return bool(self.requests) and any(request in requests for request in self.requests)
 
     def release(self, changed: Collection[Hashable]) -> None:
         """Rows that are changed one by one no longer advance together. They stay in the cache as requests."""

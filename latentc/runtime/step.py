@@ -183,4 +183,4 @@ class Step(GroupedCache):
         if self.is_last_write(name, layer):
             self.reservation.interrupted = False
         elif layer == 0 and not torch.compiler.is_compiling() and self._is_for_the_model:
-            self.reservation.interrupted = True
+            self.reservation.start()

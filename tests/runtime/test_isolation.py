@@ -1,6 +1,7 @@
 """No request reaches another, and no failed call leaves a trace."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -147,6 +148,8 @@ def test_a_step_outlasts_changes_that_leave_its_pages_alone():
     cache.rollback("a", 1)
     cache.fork("a", "c", 4)
     cache.remove("b")
+    for duplicate in (copy.deepcopy(cache), pickle.loads(pickle.dumps(cache))):
+        duplicate.reset()
     logits = [model(padded([PROMPT[at : at + 2]]), **steps[n].inputs()).logits[0] for n, at in enumerate((5, 7))]
     assert_logits(torch.cat(logits), solo_logits(model, PROMPT)[5:])
 
