@@ -21,7 +21,7 @@ def keep_index_check(tracer: Tracer, scatter: fx.Node) -> None:
     while op_name(indices) in ("expand", "expand_as"):
         indices = indices.all_input_nodes[0]
     checks = (named_arguments(user) for user in indices.users if op_class(user) is CheckIndices)
-    if any(number(check["size"]) == size for check in checks) and tracer.is_stable(indices):
+    if any(number(check["size"]) == size and not check.get("wrap") for check in checks) and tracer.is_stable(indices):
         return
     if not lies_within(tracer, tracer.whole(given["index"])[0], size):
         Builder(scatter).op(CheckIndices, indices=indices, size=size)

@@ -54,7 +54,8 @@ def by_sorting(row, k):
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(schedules, "TOPK", Schedule(rows=32, keys=128, warps=4))
+    for name in ("TOPK", "TOPK_DECODE"):
+        monkeypatch.setattr(schedules, name, Schedule(rows=32, keys=128, warps=4))
 
 
 _SCORES = st.one_of(

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import latentc
 from latentc.ir import MlaAttention
 from latentc.testing import Rewritten, check_rewrite
 from tests.passes.programs import (
@@ -212,6 +213,23 @@ FIXED_LIMITS = {
 @pytest.mark.parametrize("visible", cases(FIXED_LIMITS, ["maxsize"]))
 def test_bounds_hold_for_huge_constants(visible):
     assert_matches(lambda *args: sdpa(*args, visible()), *operands())
+
+
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def test_inductor_computes_extreme_bounds_and_fills_alike(device):
+    def attend(limit, *args):
+        masks = [COMPARED["distance at most"](limit), FIXED_LIMITS["maxsize"](), FIXED_LIMITS["minus maxsize"]()]
+        filled = spelt_out(lambda scores: scores.masked_fill(key() < 2 * query() - 6, -1e9))
+        scaled = projected(lambda latent, weight: F.linear(latent / 2, weight))
+        return [sdpa(*args, mask) for mask in masks], filled(*args), scaled(*(x.half() for x in args)).float()
+
+    with torch.device(device), latentc.record() as reports:
+        compiled, args = torch.compile(attend, backend="latentc"), operands()
+        for limit in map(torch.tensor, (0, 2**31, sys.maxsize)):
+            torch.testing.assert_close(compiled(limit, *args), attend(limit, *args), atol=1e-2, rtol=0)
+    assert [report.ops for report in reports] == [{"mla_attention": 5}]
 
 
 def factored(q, latent, rope, down, up, weight, side):

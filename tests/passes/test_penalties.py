@@ -92,6 +92,26 @@ def test_filled_keys_share_the_softmax(function):
     assert_matches(function, *operands(), tolerance=1e-3)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("sizes", [(1, 1, 9), (1, 1, 1), (3, 5, 300)])
+@pytest.mark.parametrize("settings", [{"dynamic": True}, {"options": {"kernels": "interpret"}}], ids=str)
+def test_a_finite_fill_at_other_sizes(sizes, settings):
+    def attend(padding, *args):
+        def change(scores):
+            return (scores + padding * -1e9).masked_fill(~causal(*scores.shape[-2:]), -1e9)
+
+        return spelt_out(change)(*args)
+
+    assert_matches(attend, torch.arange(sizes[2]) < sizes[2] - 2, *operands(*sizes), **settings)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_finite_fill_in_half_precision(dtype):
+    args = [tensor.to(dtype) for tensor in operands()]
+    assert_matches(spelt_out(PENALISED["filled, then hidden"]), *args, tolerance=4 * torch.finfo(dtype).eps)
+
+
 def filled_in_parts(q, latent, rope, weight):
     key, value = expand(latent, rope, weight)
     return (filled(q[..., :NOPE] @ key[..., :NOPE].mT) + q[..., NOPE:] @ rope[:, None].mT).softmax(-1) @ value
@@ -172,6 +192,17 @@ RANKED = {
 @pytest.mark.parametrize("change", cases(RANKED, ["added", "filled, then biased"]))
 def test_an_indexer_takes_the_best_of_the_penalised_keys(change):
     assert_matches(lambda *args: change(by_matmul(*args)).topk(K), *indexer_operands(), ops=INDEXER)
+
+
+@pytest.mark.slow
+def test_an_indexer_with_a_finite_fill_serves_any_length():
+    def select(hidden, *args):
+        return (by_matmul(*args).masked_fill(hidden, -1e4) - torch.arange(len(hidden))).topk(K)
+
+    rewritten = assert_matches(select, ~late(), *indexer_operands(), ops=INDEXER, dynamic=True)
+    args = torch.arange(40) > 1, *indexer_operands(40)
+    torch.testing.assert_close(rewritten(*args), select(*args))
+    assert len(rewritten.graphs) == 1
 
 
 @pytest.mark.slow
