@@ -85,27 +85,30 @@ def multiply_add_pairs(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
 @triton.jit
 def nibbles_as_bfloat16(codes: tl.tensor, scales: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
     """Each value times its scale, rounded once. `scales` has an fp32 for each byte, which a bf16 must hold exactly."""
-    # Each byte becomes a word, with one code at the bottom of each half.
-    pairs = tl.inline_asm_elementwise(
-        """{
-        .reg .b32 low, high;
-        and.b32 low, $4, 0x0F0F0F0F; shr.u32 high, $4, 4; and.b32 high, high, 0x0F0F0F0F;
-        prmt.b32 $0, low, high, 0x8480; prmt.b32 $1, low, high, 0x8581;
-        prmt.b32 $2, low, high, 0x8682; prmt.b32 $3, low, high, 0x8783;
-        }""",
-        "=r,=r,=r,=r,r",
-        [codes],
-        tl.uint32,
-        is_pure=True,
-        pack=4,
-    )
     MINUS_ZERO: tl.constexpr = 0x80008000
+    # Each byte becomes a word, with one code in each half.
     if CODE == "int4":
         # As the mantissa of 128 a code is worth 128 more, and it is stored 8 too high: multiply by 1, and add -136.
-        values = multiply_add_pairs(pairs | 0x43004300, 0x3F803F80, 0xC308C308)
+        spread: tl.constexpr = """{
+        .reg .b32 high;
+        shr.u32 high, $4, 4;
+        prmt.b32 $0, $4, high, 0x0400; lop3.b32 $0, $0, 0x000F000F, 0x43004300, 0xEA;
+        prmt.b32 $1, $4, high, 0x0501; lop3.b32 $1, $1, 0x000F000F, 0x43004300, 0xEA;
+        prmt.b32 $2, $4, high, 0x0602; lop3.b32 $2, $2, 0x000F000F, 0x43004300, 0xEA;
+        prmt.b32 $3, $4, high, 0x0703; lop3.b32 $3, $3, 0x000F000F, 0x43004300, 0xEA;
+        }"""
+        pairs = tl.inline_asm_elementwise(spread, "=&r,=&r,=&r,=&r,r", [codes], tl.uint32, is_pure=True, pack=4)
+        values = multiply_add_pairs(pairs, 0x3F803F80, 0xC308C308)
     else:
-        # One product moves the sign to the top and the rest to the low exponent bits, as the value over 2^126.
-        values = multiply_add_pairs(pairs * 0x1040 & 0x81C081C0, 0x7E807E80, MINUS_ZERO)
+        # The permutation copies a code's sign upwards. In the low exponent bits, the rest is the value over 2^126.
+        spread: tl.constexpr = """{
+        .reg .b32 low;
+        shl.b32 low, $4, 4;
+        prmt.b32 $0, low, $4, 0xC480; prmt.b32 $1, low, $4, 0xD591;
+        prmt.b32 $2, low, $4, 0xE6A2; prmt.b32 $3, low, $4, 0xF7B3;
+        }"""
+        pairs = tl.inline_asm_elementwise(spread, "=&r,=&r,=&r,=&r,r", [codes], tl.uint32, is_pure=True, pack=4)
+        values = multiply_add_pairs(pairs << 2 & 0x81C081C0, 0x7E807E80, MINUS_ZERO)
     upper = scales.to(tl.uint32, bitcast=True)
     scaled = multiply_add_pairs(values, upper | (upper >> 16), MINUS_ZERO)
     return tl.interleave(scaled.to(tl.uint16), (scaled >> 16).to(tl.uint16)).to(tl.bfloat16, bitcast=True)
