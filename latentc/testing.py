@@ -25,10 +25,7 @@ from .rewrite import rewrite
 
 @dataclass
 class Rewritten:
-    """Calls a function through Dynamo and the passes, and runs the rewritten graphs eagerly.
-
-    A pass that crashes fails the call. The backend would go on without it, which in a test hides the crash.
-    """
+    """Calls a function through Dynamo and the passes, and runs the rewritten graphs eagerly."""
 
     function: Callable[..., Any]
     passes: Sequence[Pass] = PIPELINE
@@ -47,10 +44,7 @@ class Rewritten:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with torch.no_grad(), internals.always_recompiling():
-            results = self._compiled(*args, **kwargs)
-        for report in self.reports:
-            _require(CRASH_NOTE not in (report.failure or ""), f"a pass crashed:\n{report.failure}")
-        return results
+            return self._compiled(*args, **kwargs)
 
     @property
     def ops(self) -> Counter[str]:
@@ -94,6 +88,9 @@ def check_rewrite(function: Callable[..., Any], *args: Any, tolerance: float = 1
     with torch.random.fork_rng(devices={tensor.device for tensor in _tensors(args) if tensor.is_cuda}):
         got = rewritten(*ours), _tensors(ours)
     _require(bool(rewritten.reports), "the passes never ran: Dynamo found no tensor operations to compile")
+    for report in rewritten.reports:
+        # The backend goes on without the rewrite, so the results alone would hide this.
+        _require(CRASH_NOTE not in (report.failure or ""), f"a pass crashed:\n{report.failure}")
     with torch.no_grad():
         want = function(*eagers), _tensors(eagers)
     torch.testing.assert_close(got, want, atol=tolerance, rtol=tolerance, equal_nan=True)

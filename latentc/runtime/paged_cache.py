@@ -224,7 +224,7 @@ class PagedCache(GroupedCache):
         return len(self._rows.requests) or -1
 
     def get_seq_length(self, layer_idx: int = 0) -> Any:
-        return self._rows.length.clone() if torch.compiler.is_compiling() else self._rows.tokens
+        return self._rows.length_now() if torch.compiler.is_compiling() else self._rows.tokens
 
     def get_mask_sizes(self, query_length: int, layer_idx: int = 0) -> tuple[int, int]:
         return self._capacity, 0
@@ -270,8 +270,9 @@ class PagedCache(GroupedCache):
                 stacklevel=2,
             )
         table = self._rows.start(rows, tokens)
-        counts = table.new_full((rows,), tokens)
-        batch = Batch.padded(counts, counts + self._rows.length, table, self.block_size, tokens)
+        # Inductor crashes on the running sum of a `full` whose value is symbolic.
+        counts = table.new_zeros(rows) + tokens
+        batch = Batch.padded(counts, counts + self._rows.length_now(), table, self.block_size, tokens)
         self._running, self._padding = Step(self, batch, aligned=False), None
 
     def _step(self, layer: int) -> Step:

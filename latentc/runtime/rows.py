@@ -27,7 +27,8 @@ class Rows:
         self._padding_is_unread = False
         self._row_padding: Tensor | None = None
         self._forward_has_room = False
-        self.decodes_count_on_device = pool.device.type == "cuda"
+        # Counting inside the graph costs no launch, but Inductor may then count before the layers have run.
+        self.counts_in_graph = pool.device.type == "cuda"
         self._made = 0
         self._columns = self.allocator.table_width
         # A block table for each number of rows, and the one in use if the rows have room for one more token.
@@ -50,6 +51,13 @@ class Rows:
         """Their length, as the host knows it."""
         return self.allocator.length(self.requests[0]) if self.requests else 0
 
+    def length_now(self) -> Tensor:
+        """Their length on the device, as a value that `finish` leaves alone."""
+        if self.counts_in_graph or not torch.compiler.is_compiling():
+            return self.length.clone()
+        # Inductor would drop a clone, and may then read the length after `advance_rows` has changed it.
+        return Materialise.overload(self.length)
+
     def start(self, rows: int, tokens: int) -> Tensor:
         """The block table of a `forward`, with room for its tokens."""
         if self._ready is None or tokens != 1 or self._ready.shape[0] != rows:
@@ -59,9 +67,8 @@ class Rows:
 
     def finish(self, table: Tensor, tokens: int, padding: Tensor | None, last_pool: Tensor) -> None:
         """Counts the tokens, once the last layer has stored them in `last_pool`."""
-        if tokens == 1 and self.decodes_count_on_device:
-            # This costs no launch of its own, but Inductor may run it before the layers.
-            host_calls.advance_rows(self._handle, self._ready, table, tokens)
+        if self.counts_in_graph:
+            host_calls.advance_rows(self._handle, self._ready, table, tokens, None if tokens == 1 else padding)
             self.length.add_(tokens)
         else:
             host_calls.advance_rows(self._handle, self._ready, table, tokens, padding, self.length, last_pool)

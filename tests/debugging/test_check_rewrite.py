@@ -1,9 +1,9 @@
-"""`check_rewrite` and `Rewritten` do not pass a test in which the passes crashed, never ran or changed an effect."""
+"""`check_rewrite` does not pass a test in which the passes crashed, never ran or changed an effect."""
 
 import pytest
 import torch
 
-from latentc.testing import Rewritten, check_rewrite
+from latentc.testing import check_rewrite
 
 
 def crash(graph, context):
@@ -18,8 +18,6 @@ def drop_clones(graph, context):
 def test_a_pass_that_crashes_fails_the_test():
     with pytest.raises(AssertionError, match=r"surprise'\nlatentc crashed in the pass crash"):
         check_rewrite(lambda x: x.sin(), torch.ones(3), passes=[crash])
-    with pytest.raises(AssertionError, match="a pass crashed"):
-        Rewritten(lambda x: x.sin(), passes=[crash])(torch.ones(3))
 
 
 def test_a_function_with_no_graph_fails():

@@ -54,7 +54,7 @@ PORTABLE = {
     "indexer-drops-the-last-head": Fault(
         "indexer_scores", "(head < {{ spec.heads }})", "(head < {{ spec.heads - 1 }})", _INDEXER
     ),
-    "top-k-misplaces-the-last-tie": Fault("select_topk", "last_tie < word_start", "last_tie <= word_start", _INDEXER),
+    "top-k-misplaces-the-last-tie": Fault("selection.py", "last_tie < word_start", "last_tie <= word_start", _INDEXER),
     "expert-loses-its-last-sorted-row": Fault(
         "expert_projection", "is_row = first + lane < end", "is_row = first + lane < end - 1", _EXPERTS
     ),

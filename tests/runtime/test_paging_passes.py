@@ -281,7 +281,7 @@ def test_steps_of_any_size_share_a_graph_with_symbolic_sizes():
 def test_several_decode_steps_in_one_graph_cross_pages_without_asking_the_host_first(as_on_a_gpu):
     model, ids = model_of("deepseek_v3", num_hidden_layers=1), padded([tokens(12, 0)])
     cache = latentc.PagedCache(model, 12, 32, page_size=2)
-    cache._rows.decodes_count_on_device = as_on_a_gpu
+    cache._rows.counts_in_graph = as_on_a_gpu
     arguments = families.cache_argument(model, cache)
     model(ids[:, :3], **arguments)
     rewritten = Rewritten(lambda three: torch.cat([model(one, **arguments).logits for one in three.split(1, 1)], 1))
@@ -313,11 +313,18 @@ def test_inductor_updates_eight_bit_pools_in_place():
 @pytest.mark.models
 @pytest.mark.once
 @quiet
-def test_a_sparse_models_forward_lowers_whole_with_dynamic_sizes():
+@pytest.mark.parametrize(
+    "backend",
+    [
+        pytest.param(without_inductor, id="passes"),
+        pytest.param("latentc", marks=pytest.mark.slow),
+    ],
+)
+def test_a_sparse_models_forward_lowers_whole_with_dynamic_sizes(backend):
     model, history = model_of("deepseek_v32", num_hidden_layers=1), tokens(18, 0)
     cache = families.cache_argument(model, latentc.PagedCache(model, 128, 32, page_size=8))
     model(padded([history[:11]]), **cache)
-    compiled = torch.compile(model, backend=without_inductor, dynamic=True, fullgraph=True)
+    compiled = torch.compile(model, backend=backend, dynamic=True, fullgraph=True)
     with latentc.record() as reports:
         logits = [compiled(padded([part]), **cache).logits[0] for part in (history[11:16], history[16:])]
     assert_logits(torch.cat(logits), solo_logits(model, history)[11:])
