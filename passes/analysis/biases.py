@@ -38,6 +38,12 @@ def sum_of(terms: Iterable[tuple[float, Bias | None]], dtype: torch.dtype) -> Bi
     return Sum(present, dtype) if present else None
 
 
+def in_float32(bias: Bias) -> Bias:
+    if not isinstance(bias, Sum):
+        return bias
+    return Sum(tuple((factor, in_float32(term)) for factor, term in bias.terms), torch.float32)
+
+
 def axes_of(bias: Bias | None) -> set[Axis]:
     if isinstance(bias, Sum):
         return {axis for _, term in bias.terms for axis in axes_of(term)}

@@ -14,10 +14,11 @@ import torch
 from torch import fx
 
 from ...ir.checks import FLOATS
+from ...ir.reader import hiding_threshold
 from ..graph import Decline, arguments, value
 from .access import Access, Axis, Gain
 from .arithmetic import MOST_STEPS, as_gained, as_sum, look_exactly, scaled
-from .biases import Bias, Fill, emit_expression, sum_of
+from .biases import Bias, Fill, emit_expression, in_float32, sum_of
 from .conditions import Condition, as_two_valued, conjuncts, emit_conditions
 from .constants import held_in
 from .contraction import Contraction, as_contraction
@@ -52,6 +53,7 @@ class Scores:
     conditions: tuple[Condition, ...] = ()
     fills: tuple[float, ...] = ()  # the values that hide keys
     graded_fills: bool = False  # some fill is added to the scores, and too small to drown them
+    regrouped: bool = False  # the model adds the terms of `bias` to the products one by one
     unfilled: tuple[Condition, ...] = ()
     without_products: Bias | None = None  # every key's score, if its products were 0
 
@@ -205,6 +207,8 @@ def _added(parts: list[tuple[float, Scores]], dtype: torch.dtype) -> Scores:
         conditions=joined("conditions"),
         fills=joined("fills"),
         graded_fills=any(part.graded_fills for part in every),
+        regrouped=any(part.regrouped for part in every)
+        or (bool(with_products) and sum(part.bias is not None for part in every) > 1),
         unfilled=joined("unfilled"),
         without_products=sum_of([(alpha, part.without_products) for alpha, part in parts], dtype),
     )
@@ -231,6 +235,10 @@ def emit_mask(build: Materialiser, scores: Scores, rows: Sequence[Group], key: S
     mask = emit_conditions(build, scores.conditions, *rows, key)
     if scores.bias is not None:
         bias = emit_expression(build, scores.bias, *rows, key)
+        if scores.regrouped and value(bias).dtype in (torch.float16, torch.bfloat16):
+            # The op adds the products in fp32. A large term must not round away a small one and leave them alone.
+            hidden = build.le(bias, hiding_threshold(value(bias).dtype))
+            bias = build.masked_fill(emit_expression(build, in_float32(scores.bias), *rows, key), hidden, -math.inf)
         bias = bias if value(bias).dtype in FLOATS else build.cast(bias, torch.float32)
         mask = bias if mask is None else build.where(mask, bias, -math.inf)
     return None if mask is None else build.spanning(mask, key)

@@ -7,6 +7,7 @@ from torch import fx
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from latentc.ir.torch_internals import GET_DATA
 from latentc.options import Options
 from latentc.rewrite import rewrite
 from tests.generated.layer import layer
@@ -39,8 +40,12 @@ class Compiled:
         return torch.compile(function, backend=self._backend, dynamic=program.dynamic)
 
     def _directly(self, inputs):
-        """Gives the recording the fake inputs that Dynamo would, at a fraction of its cost."""
+        """Gives the recording the fake inputs and the spelling that Dynamo would, at a fraction of its cost."""
         module = fx.GraphModule({}, copy.deepcopy(self._module.graph))
+        for node in module.graph.find_nodes(op="call_function", target=getattr):
+            if node.args[1] == "data":
+                node.target, node.args = GET_DATA, node.args[:1]
+        module.recompile()
         mode = FakeTensorMode(shape_env=ShapeEnv())
         fakes = [mode.from_tensor(tensor, static_shapes=True) for tensor in inputs]
         for node, fake in zip(module.graph.find_nodes(op="placeholder"), fakes, strict=True):

@@ -102,14 +102,17 @@ def _run_until(deadline, shrink, seeds):
 
 
 def search(first_seed, programs, jobs, seconds, listed, shrink):
-    seeds, deadline, trials = range(first_seed, first_seed + programs), time.time() + seconds, []
+    seeds, deadline, trials, failed = range(first_seed, first_seed + programs), time.time() + seconds, [], []
     chunks = [seeds[start : start + SEEDS_OF_ONE_SIZE] for start in range(0, programs, SEEDS_OF_ONE_SIZE)]
     gc.freeze()
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("fork")) as pool:
         for chunk in pool.map(functools.partial(_run_until, deadline, shrink), chunks):
             trials += chunk
-    failed = [trial for trial in trials if trial.failure]
-    print(*failed[:listed], summary(trials), sep="\n")
+            for trial in (trial for trial in chunk if trial.failure):
+                failed.append(trial)
+                if len(failed) <= listed:
+                    print(trial, flush=True)
+    print(summary(trials))
     return not failed
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import latentc
-from tests.generated.checking import check, runnable
+from tests.generated.checking import check
 from tests.generated.inputs import arguments, values
 from tests.generated.layer import layer
 from tests.generated.program import Program
@@ -14,8 +14,7 @@ from tests.generated.search import run, summary
 
 
 def test_generated_programs():
-    seeds = [seed for seed in range(0, 1200, 9) if set(runnable(seed)[0].kinds) <= {"near miss"}]
-    trials = [run(seed) for seed in seeds]
+    trials = [run(seed) for seed in range(0, 1200, 20)]
     assert not [str(trial) for trial in trials if trial.failure], summary(trials)
     assert sum(trial.lowered for trial in trials) > len(trials) / 2, summary(trials)
 

@@ -37,6 +37,9 @@ class Variant(fx.Interpreter):
         if name in _NORMALISERS:
             args = (self._blinded(args[0], args[0], kwargs["dim"] if "dim" in kwargs else args[1]), *args[1:])
         result = getattr(self, node.op)(node.target, args, kwargs)
+        if name == "logsumexp" and self._wide:
+            # Beyond this, float64 too rounds the sum away, so it cannot measure eager's error.
+            return result.masked_fill(result.abs() > 2.0**40, math.nan)
         if node.target is F.scaled_dot_product_attention and args[3] is not None and args[3].is_floating_point():
             # Eager gives zeros too where the mask is all -inf.
             return self._blinded(result, args[3].where(args[3].amax(-1, keepdim=True) > -math.inf, 0), -1)

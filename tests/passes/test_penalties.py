@@ -112,6 +112,15 @@ def test_a_finite_fill_in_half_precision(dtype):
     assert_matches(spelt_out(PENALISED["filled, then hidden"]), *args, tolerance=4 * torch.finfo(dtype).eps)
 
 
+def test_a_large_term_does_not_round_away_a_bias_that_cancels_the_products():
+    def attend(q, latent, rope, weight, bias, penalty):
+        return spelt_out(lambda scores: scores + bias + penalty)(q, latent, rope, weight)
+
+    q, latent, rope, weight = (tensor.half() for tensor in operands())
+    bias = -(q @ expand(latent, rope, weight)[0].mT * SCALE)
+    assert_matches(attend, q, latent, rope, weight, bias, torch.full((S,), 1e4).half(), tolerance=5e-3)
+
+
 def filled_in_parts(q, latent, rope, weight):
     key, value = expand(latent, rope, weight)
     return (filled(q[..., :NOPE] @ key[..., :NOPE].mT) + q[..., NOPE:] @ rope[:, None].mT).softmax(-1) @ value
