@@ -14,8 +14,8 @@ from ..ir.index_checks import CheckIndices
 from ..ir.reader import hiding_threshold
 from .analysis.access import Access, Axis, size_of
 from .analysis.arithmetic import MOST_STEPS, scaled
+from .analysis.biases import emit_expression
 from .analysis.contraction import as_contraction, is_plain_sum, summand
-from .analysis.filled_keys import emit_split_scores
 from .analysis.lineage import nearest_products
 from .analysis.materialise import Materialiser
 from .analysis.scores import Scores, emit_mask, parse_mask
@@ -107,7 +107,11 @@ def _rewrite(tracer: Tracer, ranking: _Ranking) -> None:
     working = torch.promote_types(ranked.dtype, torch.float32)
     if not torch.finfo(working).tiny <= abs(factor) <= torch.finfo(working).max:
         raise Decline(f"its scales come to {factor}, which {working} does not hold")
-    _check_hidden_scores(tracer.anchor, scores)
+    is_seen = _is_used_outside_attention(tracer.anchor)
+    if is_seen and scores.graded_fills:
+        raise Decline(
+            "its results are used outside attention, and its mask leaves hidden keys in an order of their own"
+        )
 
     build = Materialiser(tracer)
     rows = [axis for group in dims for axis in group if axis not in key]
@@ -126,19 +130,23 @@ def _rewrite(tracer: Tracer, ranking: _Ranking) -> None:
         k=ranking.k,
         mask=mask,
     )
-    fill = max(scores.fills, default=-math.inf)
+    # The op gives every key that it skips one score. Where the model does not, its own ranking decides among them.
+    ranks_again = scores.unfilled or (is_seen and len(set(scores.fills)) + bool(scores.bias) > 1)
+    fill = -math.inf if ranks_again else max(scores.fills, default=-math.inf)
     ordered = build.op(RankSelection, scores=build.item(selected, 0), indices=build.item(selected, 1), fill=fill)
     results = [build.item(ordered, 0), build.item(ordered, 1)]
-    if mask is not None and scores.bias and (scores.unfilled or 0 in ranking.results.values()):
-        results[0] = _with_mask_values(build, results[0], results[1], mask, fill)
-    if scores.unfilled:
-        # Keys with a finite fill compete with the op's picks, so the model's own ranking decides among both.
-        filled = build.select(emit_split_scores(build, scores, *groups, (), key)[0], 2, 0)
+    if ranks_again:
+        assert mask is not None and scores.without_products is not None
+        every = emit_expression(build, scores.without_products, *groups, (), key)
+        is_scored = mask if value(mask).dtype == torch.bool else build.gt(mask, hiding_threshold(value(mask).dtype))
+        filled = build.select(build.where(is_scored, -math.inf, every), 2, 0)
         filled = build.cast(build.spanning(filled, *groups, key), ranked.dtype)
         best = build.maximum(build.cast(results[0], ranked.dtype), build.gather(filled, 2, results[1]))
         both = build.rearranged(build.scatter(filled, 2, results[1], best), [*groups, key], dims)
         tracer.anchor.replace_input_with(ranking.scores, both)
         return
+    if mask is not None and scores.bias and 0 in ranking.results.values():
+        results[0] = _with_mask_values(build, results[0], results[1], mask, fill)
     place = tracer.axes("place", ranking.k)
     laid_out = [
         build.rearranged(result, [*groups, place], [*dims[:dim], place, *dims[dim + 1 :]]) for result in results
@@ -176,15 +184,9 @@ def _weighted_relu(tracer: Tracer, access: Access, tried: set[fx.Node]) -> _Weig
     return None
 
 
-def _check_hidden_scores(node: fx.Node, scores: Scores) -> None:
-    """Hidden keys all come last with one score. That is eager's order only if the model's fill makes it so."""
-    if len(set(scores.fills)) <= 1 and not scores.graded_fills:
-        return
+def _is_used_outside_attention(node: fx.Node) -> bool:
     reached = descendants(node, lambda user: is_pure(user) and op_class(user) is None)
-    if any(not is_pure(user) and op_class(user) is not CheckIndices for user in reached):
-        raise Decline(
-            "its results are used outside attention, and its mask leaves hidden keys in an order of their own"
-        )
+    return any(not is_pure(user) and op_class(user) is not CheckIndices for user in reached)
 
 
 def _with_mask_values(build: Materialiser, scores: fx.Node, indices: fx.Node, mask: fx.Node, fill: float) -> fx.Node:

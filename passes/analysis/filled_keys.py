@@ -19,7 +19,7 @@ from .scores import Scores
 from .softmax_attention import SoftmaxAttention
 
 
-def emit_split_scores(build: Materialiser, scores: Scores, *groups: Group) -> tuple[fx.Node, fx.Node]:
+def _emit_split_scores(build: Materialiser, scores: Scores, *groups: Group) -> tuple[fx.Node, fx.Node]:
     """The scores of the filled keys, and the bias of the others. Each is -inf at the other's keys."""
     assert scores.without_products is not None
     every = emit_expression(build, scores.without_products, *groups)
@@ -40,7 +40,7 @@ def with_filled_keys(
     groups, dtype = (*rows, attention.key), value(lse).dtype
     filled, others = (
         build.masked_fill(build.cast(part, dtype), build.le(part, hiding_threshold(value(part).dtype)), -math.inf)
-        for part in emit_split_scores(build, attention.scores, *groups)
+        for part in _emit_split_scores(build, attention.scores, *groups)
     )
     top = build.clamp_min(build.amax(filled, [-1], True), torch.finfo(dtype).min)
     powers = build.exp(build.sub(filled, top))

@@ -105,6 +105,8 @@ def _terms(tracer: Tracer, access: Access, outputs: set[Axis], key: Sequence[Axi
             if isinstance(part, Contraction)
             else _terms(tracer, part, outputs, key, depth - 1)
         )
+        if _is_difference(found) and (gains or abs(factor * multiplier) > 1):
+            return []
         return [term._replace(weight=term.weight.times(factor * multiplier, *gains)) for term in found]
 
     if (product := as_contraction(tracer, access)) is not None:
@@ -114,7 +116,13 @@ def _terms(tracer: Tracer, access: Access, outputs: set[Axis], key: Sequence[Axi
     else:
         parts = [of(part, multiplier) for multiplier, part in as_sum(tracer, access)]
     terms = [term for part in parts for term in part]
-    return terms if all(parts) and any(term.source for term in terms) else as_it_is
+    is_linear = all(parts) and any(term.source for term in terms)
+    return terms if is_linear and not (_is_difference(terms) and abs(factor) > 1) else as_it_is
+
+
+def _is_difference(terms: list[_Term]) -> bool:
+    """Such terms may cancel exactly in the model. Magnified one by one, they would leave their rounding behind."""
+    return len({term.weight.factor > 0 for term in terms if term.source}) > 1
 
 
 def _product(tracer: Tracer, product: Contraction, sides: tuple[Access, Access] | None) -> list[_Term]:

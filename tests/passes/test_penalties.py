@@ -203,6 +203,18 @@ def test_an_indexer_takes_the_best_of_the_penalised_keys(change):
     assert_matches(lambda *args: change(by_matmul(*args)).topk(K), *indexer_operands(), ops=INDEXER)
 
 
+@pytest.mark.parametrize(("added", "fill"), [(-math.inf, LOWEST), (LOWEST, -math.inf)])
+def test_keys_that_a_bias_and_a_fill_hide_keep_their_order(added, fill):
+    def select(bias, hidden, *args):
+        return (by_matmul(*args) + bias).masked_fill(hidden, fill).topk(2).indices
+
+    lowest = torch.arange(S) < S - 2
+    hidden = lowest if fill < added else torch.arange(S) == S - 2
+    bias = torch.where(~hidden & (torch.arange(S) < S - 1), added, 0.0)
+    rewritten = assert_matches(select, bias, hidden, *indexer_operands(), ops=INDEXER)
+    assert (rewritten(bias, hidden, *indexer_operands()) == torch.tensor([S - 1, S - 2])).all()
+
+
 @pytest.mark.slow
 def test_an_indexer_with_a_finite_fill_serves_any_length():
     def select(hidden, *args):
