@@ -93,7 +93,8 @@ class IndexerTopk(Reader):
 class RankSelection(Op):
     """Gives `indexer_topk`'s results the meaning of `torch.topk`'s: best first, int64, and no -1.
 
-    Padding becomes the lowest key numbers that were not selected, with the score `fill`.
+    Padding becomes the lowest key numbers that were not selected, with the score `fill`. If the keys that the
+    indexer skipped have scores of their own, `others` `[batch, queries, keys]` holds them, and the best come first.
     """
 
     name = "rank_selection"
@@ -102,21 +103,27 @@ class RankSelection(Op):
     scores: Tensor
     indices: Tensor
     fill: float
+    others: Tensor | None = None
 
     def check(self) -> None:
         expect("scores", self.scores, ("batch", "queries", "k"), FLOATS)
         expect("indices", self.indices, self.scores.shape, INTEGERS)
+        if self.others is not None:
+            expect("others", self.others, (*self.scores.shape[:2], "keys"), FLOATS)
 
     def empty_outputs(self) -> tuple[Tensor, Tensor]:
         return self.scores.new_empty(self.scores.shape), self.indices.new_empty(self.scores.shape, dtype=torch.int64)
 
     def reference(self) -> tuple[Tensor, Tensor]:
-        k = self.indices.shape[-1]
         padding = self.indices < 0
         # With n keys selected, at least k - n of the first k are not.
-        taken = padding.new_zeros((*padding.shape[:-1], k + 1))
-        taken.scatter_(-1, self.indices.masked_fill(padding, k).clamp_max(k).long(), True)
-        spare = taken[..., :k].argsort(dim=-1, stable=True).gather(-1, (padding.cumsum(-1) - 1).clamp_min(0))
-        scores = self.scores.masked_fill(padding, self.fill)
+        others = torch.full_like(self.scores, self.fill) if self.others is None else self.others.to(self.scores.dtype)
+        keys = others.shape[-1]
+        taken = padding.new_zeros((*padding.shape[:-1], keys + 1))
+        taken.scatter_(-1, self.indices.masked_fill(padding, keys).clamp_max(keys).long(), True)
+        best = others.argsort(dim=-1, descending=True, stable=True)
+        best = best.gather(-1, taken.gather(-1, best).argsort(dim=-1, stable=True))
+        spare = best.gather(-1, (padding.cumsum(-1) - 1).clamp_min(0))
+        scores = others.gather(-1, spare).where(padding, self.scores)
         order = (scores + 0.0).argsort(dim=-1, descending=True, stable=True)
         return scores.gather(-1, order), spare.where(padding, self.indices).gather(-1, order)

@@ -117,7 +117,8 @@ def _ignores_filling(node: fx.Node, users: list[fx.Node], writes: Writes) -> boo
     hiding = [indexer[name] for name in _VISIBILITY if indexer.get(name) is not None]
     if not hiding:
         return True
-    if named_arguments(node)["fill"] == -math.inf and _discarded_by_score(node):
+    ranking = named_arguments(node)
+    if ranking["fill"] == -math.inf and ranking["others"] is None and _discarded_by_score(node):
         return True
     # Otherwise the indices must arrive as they are, at attentions that hide the same keys anyway.
     attentions = [user for user in users if op_class(user) is SparseAttention]

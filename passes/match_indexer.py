@@ -14,14 +14,16 @@ from ..ir.index_checks import CheckIndices
 from ..ir.reader import hiding_threshold
 from .analysis.access import Access, Axis, size_of
 from .analysis.arithmetic import MOST_STEPS, scaled
-from .analysis.biases import emit_expression
+from .analysis.biases import emit_expression, terms_of
 from .analysis.contraction import as_contraction, is_plain_sum, summand
 from .analysis.lineage import nearest_products
 from .analysis.materialise import Materialiser
-from .analysis.scores import Scores, emit_mask, parse_mask
+from .analysis.scores import emit_mask, parse_mask
 from .analysis.tracer import Tracer
 from .graph import Decline, Writes, arguments, descendants, is_pure, is_size, number, op_name, shape, value
 from .manager import Context
+
+_MOST_SORTED = 2048
 
 
 @dataclass(frozen=True)
@@ -55,15 +57,19 @@ def match_indexer(graph: fx.Graph, context: Context) -> None:
 
 
 def _ranking(node: fx.Node, writes: Writes) -> _Ranking | None:
-    """A top-k, or a sort of which only the start is used."""
+    """A top-k, or a sort of which only the start is used. In a short context that start may be all of it."""
     given = arguments(node)
     dim = given["dim"] % value(given["self"]).ndim
     whole: dict[fx.Node, Any] = {node: 1} if op_name(node) == "argsort" else {user: user.args[1] for user in node.users}
     if op_name(node) == "topk":
         return _Ranking(given["self"], dim, number(given["k"]), given["largest"], whole)
     starts = {user: which for result, which in whole.items() for user in result.users if not is_size(user)}
-    if writes.to(node) or not all(op_name(user) == "slice" and _keeps_start(user, dim) for user in starts):
+    if writes.to(node):
         return None
+    if not all(op_name(user) == "slice" and _keeps_start(user, dim) for user in starts):
+        keys = shape(given["self"])[dim]
+        is_short = keys.is_Integer and keys <= _MOST_SORTED
+        return _Ranking(given["self"], dim, keys, given["descending"], whole) if is_short else None
     lengths = {shape(user)[dim] for user in starts}
     return _Ranking(given["self"], dim, lengths.pop(), given["descending"], starts) if len(lengths) == 1 else None
 
@@ -78,8 +84,10 @@ def _rewrite(tracer: Tracer, ranking: _Ranking) -> None:
     dim = ranking.dim
     key = dims[dim]
     scores = parse_mask(tracer, ranked, seeks=lambda term: _weighted_relu(tracer, term, set()) is not None)
-    factor, term = next(iter(scores.sought), (1.0, None))
-    found = term and _weighted_relu(tracer, term, set())
+    if not scores.sought:
+        return
+    factor, term = scores.sought[0]
+    found = _weighted_relu(tracer, term, set())
     # A bare ReLU under a top-k is a sparse activation, and one that does not vary by key is an MLP's.
     if not found or not (found.heads or found.weights):
         return
@@ -101,14 +109,15 @@ def _rewrite(tracer: Tracer, ranking: _Ranking) -> None:
         raise Decline("it ranks negated scores, or keeps the smallest")
     if any(weight.varies_along(key) for weight in found.weights):
         raise Decline("its weights depend on the key")
+    if {part.node for part in terms_of(scores.bias)} & {term.node, *descendants(term.node, is_pure)}:
+        raise Decline("its scores are added to a tensor that is computed from them")
     if {keys.dtype, queries.dtype} - set(FLOATS):
         raise Decline("its queries or keys are not floats")
     factor *= found.factor * inner_factor
     working = torch.promote_types(ranked.dtype, torch.float32)
     if not torch.finfo(working).tiny <= abs(factor) <= torch.finfo(working).max:
         raise Decline(f"its scales come to {factor}, which {working} does not hold")
-    is_seen = _is_used_outside_attention(tracer.anchor)
-    if is_seen and scores.graded_fills:
+    if scores.graded_fills and _is_used_outside_attention(tracer.anchor):
         raise Decline(
             "its results are used outside attention, and its mask leaves hidden keys in an order of their own"
         )
@@ -130,23 +139,27 @@ def _rewrite(tracer: Tracer, ranking: _Ranking) -> None:
         k=ranking.k,
         mask=mask,
     )
-    # The op gives every key that it skips one score. Where the model does not, its own ranking decides among them.
-    ranks_again = scores.unfilled or (is_seen and len(set(scores.fills)) + bool(scores.bias) > 1)
-    fill = -math.inf if ranks_again else max(scores.fills, default=-math.inf)
-    ordered = build.op(RankSelection, scores=build.item(selected, 0), indices=build.item(selected, 1), fill=fill)
-    results = [build.item(ordered, 0), build.item(ordered, 1)]
-    if ranks_again:
-        assert mask is not None and scores.without_products is not None
+    others = None
+    if mask is not None and (scores.bias or scores.unfilled or len(set(scores.fills)) > 1):
+        assert scores.without_products is not None
         every = emit_expression(build, scores.without_products, *groups, (), key)
         is_scored = mask if value(mask).dtype == torch.bool else build.gt(mask, hiding_threshold(value(mask).dtype))
-        filled = build.select(build.where(is_scored, -math.inf, every), 2, 0)
-        filled = build.cast(build.spanning(filled, *groups, key), ranked.dtype)
-        best = build.maximum(build.cast(results[0], ranked.dtype), build.gather(filled, 2, results[1]))
-        both = build.rearranged(build.scatter(filled, 2, results[1], best), [*groups, key], dims)
+        others = build.select(build.where(is_scored, -math.inf, every), 2, 0)
+        others = build.cast(build.spanning(others, *groups, key), ranked.dtype)
+    ordered = build.op(
+        RankSelection,
+        scores=build.item(selected, 0),
+        indices=build.item(selected, 1),
+        fill=max(scores.fills, default=-math.inf) if others is None else -math.inf,
+        others=None if scores.unfilled else others,
+    )
+    results = [build.item(ordered, 0), build.item(ordered, 1)]
+    if scores.unfilled:
+        # Keys with a finite fill compete with the op's picks, so the model's own ranking decides among both.
+        best = build.maximum(build.cast(results[0], ranked.dtype), build.gather(others, 2, results[1]))
+        both = build.rearranged(build.scatter(others, 2, results[1], best), [*groups, key], dims)
         tracer.anchor.replace_input_with(ranking.scores, both)
         return
-    if mask is not None and scores.bias and 0 in ranking.results.values():
-        results[0] = _with_mask_values(build, results[0], results[1], mask, fill)
     place = tracer.axes("place", ranking.k)
     laid_out = [
         build.rearranged(result, [*groups, place], [*dims[:dim], place, *dims[dim + 1 :]]) for result in results
@@ -187,12 +200,3 @@ def _weighted_relu(tracer: Tracer, access: Access, tried: set[fx.Node]) -> _Weig
 def _is_used_outside_attention(node: fx.Node) -> bool:
     reached = descendants(node, lambda user: is_pure(user) and op_class(user) is None)
     return any(not is_pure(user) and op_class(user) is not CheckIndices for user in reached)
-
-
-def _with_mask_values(build: Materialiser, scores: fx.Node, indices: fx.Node, mask: fx.Node, fill: float) -> fx.Node:
-    """A key that an additive mask hides has the mask's value as its score."""
-    # Not `take_along_dim`, which would hold every symbolic size at its present value.
-    rows = build.expand(build.select(mask, 2, 0), [*shape(indices)[:2], -1])
-    added = build.cast(build.gather(rows, 2, indices), value(scores).dtype)
-    hidden = build.logical_and(build.eq(scores, fill), build.le(added, hiding_threshold(value(mask).dtype)))
-    return build.where(hidden, build.clamp_min(added, fill), scores)

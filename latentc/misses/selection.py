@@ -31,7 +31,7 @@ def missed_indexers(graph: fx.Graph, call: Call) -> Iterator[Declined]:
             if call.break_before is not None and _are_begun_elsewhere(scores, sources, in_latent_module):
                 yield call.break_before.cut("indexer", _PARTED, place_of(node), module_of(node))
             elif any(is_opaque(source) or _scores_keys(source) for source in sources):
-                yield Declined.at(node, "indexer", _why_not(sources))
+                yield Declined.at(node, "indexer", _why_not(node, sources))
         elif call.break_after is not None and _sums_heads(node):
             reached = ahead(node)
             if leaves_graph(reached) and not any(is_heavy(user) or op_name(user) in RANKINGS for user in reached):
@@ -68,7 +68,7 @@ def _sums_heads(node: fx.Node) -> bool:
     return False
 
 
-def _why_not(sources: list[fx.Node]) -> str:
+def _why_not(ranking: fx.Node, sources: list[fx.Node]) -> str:
     names = [op_name(node) for node in sources if is_tensor(node) and value(node).is_floating_point()]
     if kernel := next(filter(is_opaque, sources), None):
         return f"its scores come from {kernel_name(kernel)}, which the passes cannot see into"
@@ -76,6 +76,8 @@ def _why_not(sources: list[fx.Node]) -> str:
         return "it forces keys in with a score of +inf, which the op cannot do"
     if "amax" in names or "max" in names:
         return "it ranks maxima of its scores, where the op ranks a weighted sum of ReLUs"
+    if op_name(ranking) != "topk" and {"relu", "relu_"} & set(names):
+        return "its scores are not a weighted sum of ReLUs, or more than one start of their sort is used"
     return "its scores could not be read as a weighted sum, over heads, of the ReLUs of products of queries and keys"
 
 

@@ -44,12 +44,17 @@ def in_float32(bias: Bias) -> Bias:
     return Sum(tuple((factor, in_float32(term)) for factor, term in bias.terms), torch.float32)
 
 
-def axes_of(bias: Bias | None) -> set[Axis]:
+def terms_of(bias: Bias | None) -> list[Access]:
+    """Every tensor that it reads."""
     if isinstance(bias, Sum):
-        return {axis for _, term in bias.terms for axis in axes_of(term)}
+        return [part for _, term in bias.terms for part in terms_of(term)]
     if isinstance(bias, Fill):
-        return bias.condition.access.axes | axes_of(bias.kept)
-    return set() if bias is None else bias.axes
+        return [bias.condition.access, *terms_of(bias.kept)]
+    return [] if bias is None else [bias]
+
+
+def axes_of(bias: Bias | None) -> set[Axis]:
+    return {axis for term in terms_of(bias) for axis in term.axes}
 
 
 def emit_expression(build: Materialiser, bias: Bias, *groups: Group) -> fx.Node:

@@ -11,7 +11,7 @@ from latentc.ir.verifier import nodes_of
 from tests.generated.comparison import Mismatch, compare
 from tests.generated.compiling import Compiled
 from tests.generated.inputs import values
-from tests.generated.program import EXPANDED, IN_PLACE, PAGED, Program, draw
+from tests.generated.program import EXPANDED, IN_PLACE, PAGED, RANKED, Program, draw
 from tests.generated.recording import record
 
 _MAIN_OPS = {"attention": ("mla_attention", "sparse_attention"), "indexer": ("indexer_topk",), "experts": ("moe",)}
@@ -78,20 +78,15 @@ def _must_lower(p):
     if p.kinds or p.second_layer:
         return False
     if p.subject != "attention":
-        return p.expert_core in ("bmm", "fused") if p.subject == "experts" else _has_indexer(p)
+        return p.expert_core in ("bmm", "fused") if p.subject == "experts" else p.selection in RANKED
     is_recognisable = p.rope or (p.heads > 1 and p.write in IN_PLACE)
     has_key_bias = p.projection in ("bias", "addmm") and p.form in EXPANDED
     return is_recognisable and not (has_key_bias and not p.uses_sdpa and (p.cap or p.sink))
 
 
-def _has_indexer(p):
-    """A sort of which nothing is cut off is only a sort."""
-    return p.selection == "topk" or (p.selection.endswith("sort") and p.keys > p.top_k)
-
-
 def _expect_lowered(p, compiled, ops):
     declined = [str(each) for report in compiled.reports for each in report.declined]
-    wanted = {"moe": 1} if p.subject == "experts" else {"indexer_topk": _has_indexer(p)}
+    wanted = {"moe": 1} if p.subject == "experts" else {"indexer_topk": p.selection in RANKED}
     if p.subject == "attention" and p.selection != "gathered":
         wanted["mla_attention" if p.selection == "none" else "sparse_attention"] = 1
     readers = [named_arguments(node) for graph in compiled.graphs for node in nodes_of(graph, Reader)]

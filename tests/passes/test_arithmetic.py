@@ -20,6 +20,7 @@ from tests.passes.programs import (
     H,
     Q,
     S,
+    assert_declines,
     assert_matches,
     cases,
     causal,
@@ -48,6 +49,14 @@ def test_biases_are_summed_as_the_model_sums_them(change):
         return spelt_out(lambda scores: change(scores, bias, keep))(*args)
 
     assert_matches(attend, torch.randn(H, Q, S), (torch.arange(S) >= 3).float(), *operands())
+
+
+def test_a_difference_of_projections_is_not_magnified_term_by_term():
+    def attend(q, latent, rope, weight):
+        twice = F.linear(latent, weight) + F.linear(latent, weight.flip(0))
+        return F.scaled_dot_product_attention(q, *split_heads((twice - twice) * 1e4 + twice, rope))
+
+    assert_declines(attend, *operands(), reason="not from a projection")
 
 
 @pytest.mark.slow
@@ -263,7 +272,7 @@ SIZES = dict(batch=B, heads=H, queries=Q, keys=5, latent=7, nope=6, rope=ROPE, v
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ones", itertools.combinations_with_replacement(SIZES, 2), ids="-".join)
+@pytest.mark.parametrize("ones", list(itertools.combinations_with_replacement(SIZES, 2)), ids="-".join)
 def test_no_factor_is_lost_at_size_one(ones):
     batch, heads, queries, keys, latent, nope, rope, value, rank = (SIZES | dict.fromkeys(ones, 1)).values()
     outputs = heads * (nope + value)

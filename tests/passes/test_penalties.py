@@ -215,6 +215,18 @@ def test_keys_that_a_bias_and_a_fill_hide_keep_their_order(added, fill):
     assert (rewritten(bias, hidden, *indexer_operands()) == torch.tensor([S - 1, S - 2])).all()
 
 
+def test_scores_that_cancel_are_not_taken_apart():
+    def select(*args):
+        scores = by_matmul(*args)
+        return ((scores - scores) * 1e4 + scores).topk(K)
+
+    assert_declines(select, *indexer_operands(), reason="computed from them")
+
+
+def test_the_start_of_a_sort_may_be_all_of_it():
+    assert_matches(lambda *args: by_matmul(*args).sort(descending=True)[1][..., :S], *indexer_operands(), ops=INDEXER)
+
+
 @pytest.mark.slow
 def test_an_indexer_with_a_finite_fill_serves_any_length():
     def select(hidden, *args):
