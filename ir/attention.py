@@ -126,7 +126,7 @@ class Attention(Reader):
         expect("q", self.q, ("batch", "queries", "heads", "width"), FLOATS)
         heads, width = self.q.shape[2:]
         expect_one_of("form", self.form, FORMS)
-        formats.expect_format(self.cache_format, (formats.PLAIN, formats.FP8_ROW))
+        formats.expect_format(self.cache_format, formats.attention_formats())
         expect_together(key_weight=self.key_weight, value_weight=self.value_weight)
         if weights := self.up_projections:
             weights[0].check("key_weight", (heads, width, "latent"), self.q)

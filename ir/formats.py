@@ -1,13 +1,10 @@
 """Cache layouts. A cache is `[pages, page size, width]`, with any strides; slot = page * page size + offset.
 
-plain      Floats. Keys or values stored per head are `[pages, page size, heads, width]`.
-fp8_row    FlashMLA's row, as two uint8 views: e4m3 latent values followed by one fp32 scale per 128 of them,
-           and the rope part in bf16. With widths 512 and 64 that is 528 + 128 = 656 bytes.
-fp8_page   vLLM's indexer page, uint8 `[pages, page size, width + 4]`: all of a page's e4m3 keys, then
-           one fp32 scale per key.
+The reference, the checks and the kernels all follow from a format's description.
 """
 
 from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,22 +13,50 @@ from torch import Tensor
 from .checks import FLOATS, differs, expect, expect_one_of
 
 PLAIN, FP8_ROW, FP8_PAGE = "plain", "fp8_row", "fp8_page"
-FORMATS = (PLAIN, FP8_ROW, FP8_PAGE)
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
 SCALE_GROUP = 128
 SCALE_FLOOR = 1e-4
-# Layouts that no op reads. Each is as long as one that they do read, but has exponent bytes in place of fp32 scales.
-LOOKALIKES = {
-    FP8_ROW: ("fp8_row_ue8m0", "DeepSeek-V4.1's row"),
-    FP8_PAGE: ("fp8_page_ue8m0", "vLLM's indexer page on sm_100"),
+
+
+@dataclass(frozen=True)
+class CacheFormat:
+    """An 8-bit format is uint8: e4m3 values with fp32 scales, and any rope part in bf16."""
+
+    is_8_bit: bool = True
+    group: int = 0  # the values that share a scale, a power of two from 16; with 0, a whole row
+    scales_after_page: bool = False  # rather than after each row. Such a page is contiguous, and has no rope part
+    floors_scale: bool = False  # whether SCALE_FLOOR bounds the scale, rather than the largest value
+    # The name and the origin of a layout that no op reads, which is as long but has exponent bytes for scales.
+    lookalike: tuple[str, str] | None = None
+
+    def group_of(self, width: int) -> int:
+        return self.group or width
+
+
+FORMATS = {
+    # Floats. Keys or values stored per head are `[pages, page size, heads, width]`.
+    PLAIN: CacheFormat(is_8_bit=False),
+    # FlashMLA's row. With widths 512 and 64 that is 528 + 128 = 656 bytes.
+    FP8_ROW: CacheFormat(group=SCALE_GROUP, floors_scale=True, lookalike=("fp8_row_ue8m0", "DeepSeek-V4.1's row")),
+    # vLLM's indexer page.
+    FP8_PAGE: CacheFormat(scales_after_page=True, lookalike=("fp8_page_ue8m0", "vLLM's indexer page on sm_100")),
 }
 
 
 def expect_format(cache_format: str, valid: Collection[str] = FORMATS) -> None:
-    if layout := dict(LOOKALIKES.values()).get(cache_format):
+    if layout := dict(each.lookalike for each in FORMATS.values() if each.lookalike).get(cache_format):
         raise ValueError(f"cache_format {cache_format!r}, {layout}, is not supported; valid values: {', '.join(valid)}")
     expect_one_of("cache_format", cache_format, valid)
+
+
+def attention_formats() -> list[str]:
+    return [name for name, each in FORMATS.items() if not each.scales_after_page]
+
+
+def indexer_formats() -> list[str]:
+    """A key's scale is applied to its score, so it has only one."""
+    return [name for name, each in FORMATS.items() if not each.group]
 
 
 def is_impossible_scale(scales: Tensor) -> Tensor:
@@ -43,7 +68,8 @@ def is_impossible_scale(scales: Tensor) -> Tensor:
 
 def latent_bytes(cache_format: str, width: int) -> int:
     """Bytes that an 8-bit format spends on one latent or key, scales included."""
-    return width + 4 * (-(-width // SCALE_GROUP) if cache_format == FP8_ROW else 1)
+    group = FORMATS[cache_format].group
+    return width + 4 * (-(-width // group) if group else 1)
 
 
 def split_fp8_rows(cache: Tensor, latent_width: int) -> tuple[Tensor, Tensor]:
@@ -55,21 +81,21 @@ def split_fp8_rows(cache: Tensor, latent_width: int) -> tuple[Tensor, Tensor]:
 def check_cache(name: str, cache: Tensor, cache_format: str, row: tuple[Any, ...]) -> None:
     """Check a cache of latents or keys whose rows have shape `row`."""
     expect_format(cache_format)
-    if cache_format == PLAIN:
+    if not FORMATS[cache_format].is_8_bit:
         expect(name, cache, ("pages", "page size", *row), FLOATS)
         return
     if len(row) != 1 or differs(row[0] % 4, 0):
         raise ValueError(f"{cache_format} stores rows shared by all heads, whose width is a multiple of 4")
     expect(name, cache, ("pages", "page size", latent_bytes(cache_format, row[0])), [torch.uint8])
     _check_byte_strides(name, cache, 4)
-    if cache_format == FP8_PAGE and differs(cache.shape[1], 1) and differs(cache.stride(1), cache.shape[2]):
-        raise ValueError(f"each page of {name} must be contiguous in the fp8_page format")
+    if FORMATS[cache_format].scales_after_page and differs(cache.shape[1], 1) and differs(cache.stride(1), cache.shape[2]):
+        raise ValueError(f"each page of {name} must be contiguous in the {cache_format} format")
 
 
 def check_rope_cache(rope_cache: Tensor, cache: Tensor, cache_format: str, row: tuple[Any, ...]) -> None:
-    if cache_format == FP8_PAGE:
-        raise ValueError("the fp8_page format has no rope_cache")
-    if cache_format == PLAIN:
+    if FORMATS[cache_format].scales_after_page:
+        raise ValueError(f"the {cache_format} format has no rope_cache")
+    if not FORMATS[cache_format].is_8_bit:
         expect("rope_cache", rope_cache, (*cache.shape[:2], *row), FLOATS)
     else:
         expect("rope_cache", rope_cache, (*cache.shape[:2], 2 * row[-1]), [torch.uint8])
@@ -85,12 +111,12 @@ def _check_byte_strides(name: str, cache: Tensor, alignment: int) -> None:
 def quantise(rows: Tensor, cache_format: str) -> tuple[Tensor, Tensor]:
     """The e4m3 bytes of `rows` and the bytes of their scales, which are powers of two."""
     width = rows.shape[-1]
-    group = SCALE_GROUP if cache_format == FP8_ROW else width
+    group = FORMATS[cache_format].group_of(width)
     groups = torch.nn.functional.pad(rows.float(), (0, -width % group)).unflatten(-1, (-1, group))
     largest = groups.abs().amax(-1)
     # A tensor divisor: CUDA divides by a number through its reciprocal, which can round differently.
     limit = largest.new_full((), FP8_MAX)
-    if cache_format == FP8_ROW:
+    if FORMATS[cache_format].floors_scale:
         needed = (largest / limit).clamp_min(SCALE_FLOOR)
     else:
         needed = largest.clamp_min(SCALE_FLOOR) / limit
@@ -104,30 +130,31 @@ def quantise(rows: Tensor, cache_format: str) -> tuple[Tensor, Tensor]:
 def dequantise(values: Tensor, scales: Tensor, cache_format: str) -> Tensor:
     """The inverse of `quantise`, in fp32. The scales may be any fp32 values."""
     width = values.shape[-1]
-    group = SCALE_GROUP if cache_format == FP8_ROW else width
+    group = FORMATS[cache_format].group_of(width)
     factors = scales.contiguous().view(torch.float32).repeat_interleave(group, -1)[..., :width]
     return values.view(FP8).float() * factors
 
 
 def values_and_scales(cache: Tensor, cache_format: str, width: int) -> tuple[Tensor, Tensor]:
     """Byte views `[pages, page size, ...]` of an 8-bit cache's two fields."""
-    if cache_format == FP8_ROW:
+    if not FORMATS[cache_format].scales_after_page:
         return cache[..., :width], cache[..., width:]
     pages, page_size, _ = cache.shape
-    values, scales = cache.view(pages, page_size * (width + 4)).split([page_size * width, page_size * 4], 1)
-    return values.view(pages, page_size, width), scales.view(pages, page_size, 4)
+    sizes = width, latent_bytes(cache_format, width) - width
+    fields = cache.view(pages, page_size * sum(sizes)).split([page_size * size for size in sizes], 1)
+    return fields[0].view(pages, page_size, sizes[0]), fields[1].view(pages, page_size, sizes[1])
 
 
 def read_rows(cache: Tensor, cache_format: str, width: int, where: tuple[Tensor, Tensor]) -> Tensor:
     """The latents or keys at `where`, a pair of page numbers and offsets."""
-    if cache_format == PLAIN:
+    if not FORMATS[cache_format].is_8_bit:
         return cache[where]
     values, scales = values_and_scales(cache, cache_format, width)
     return dequantise(values[where], scales[where], cache_format)
 
 
 def write_rows(cache: Tensor, cache_format: str, where: tuple[Tensor, Tensor], rows: Tensor) -> None:
-    if cache_format == PLAIN:
+    if not FORMATS[cache_format].is_8_bit:
         cache[where] = rows.to(cache.dtype)
         return
     values, scales = values_and_scales(cache, cache_format, rows.shape[-1])
@@ -136,4 +163,4 @@ def write_rows(cache: Tensor, cache_format: str, where: tuple[Tensor, Tensor], r
 
 def typed_rope(rope_cache: Tensor, cache_format: str) -> Tensor:
     """The rope cache as floats."""
-    return rope_cache if cache_format == PLAIN else rope_cache.view(torch.bfloat16)
+    return rope_cache.view(torch.bfloat16) if FORMATS[cache_format].is_8_bit else rope_cache

@@ -54,7 +54,7 @@ class IndexerTopk(Reader):
     def check(self) -> None:
         expect("q", self.q, ("batch", "queries", "heads", "width"), (*FLOATS, formats.FP8))
         expect("weights", self.weights, self.q.shape[:3], FLOATS)
-        formats.expect_format(self.cache_format, (formats.PLAIN, formats.FP8_PAGE))
+        formats.expect_format(self.cache_format, formats.indexer_formats())
         formats.check_cache("key_cache", self.key_cache, self.cache_format, self.cache_row)
         self.check_addressing(mask_heads=1)
         if isinstance(self.k, int) and self.k < 0:

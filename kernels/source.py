@@ -1,59 +1,39 @@
-"""Fills a skeleton from a spec, and loads the result."""
+"""Generates the entry that specialises a kernel for one spec, and assembles the whole source for a dump."""
 
 import ast
+import dataclasses
 import functools
 import hashlib
+import importlib
+import inspect
 import linecache
-import math
 import re
 import textwrap
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import Any
-
-import jinja2
+from typing import Any, NamedTuple
 
 from . import triton_internals
 from .specs import Spec
 
-MOST_SPLITS = 128
-# A split tells the merge its block's number of rows and first row, its own number, the number of splits, and where
-# their partial results start. Padding keeps the five in one sector of memory.
-SHARE_FIELDS = 8
-# The most sequences, padding included, among which a kernel balances its work.
-MOST_BALANCED = 512
-# The most tiles that they may have in all. Times the number of teams or of sequences, this still fits 32 bits.
-LONGEST_LINE = (1 << 22) - 1
-# In a batch-invariant call, split i starts at key FIXED_SPLIT_KEYS * i * i.
-FIXED_SPLITS, FIXED_SPLIT_KEYS = 32, 128
-# Expanded keys and values are written in whole tiles of this many rows.
-EXPANDED_TILE = 128
-
-
-def padded(width: int) -> int:
-    """A tile's size: a power of two, and no less than a matrix product takes."""
-    return max(16, 1 << (width - 1).bit_length())
-
-
 # A kernel that waits before it touches memory may be started while the one before it runs.
 OVERLAP = ("    tl.extra.cuda.gdc_wait()", "    tl.extra.cuda.gdc_launch_dependents()")
-_SKELETONS = jinja2.Environment(
-    loader=jinja2.FileSystemLoader(Path(__file__).parent / "skeletons"),
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
-_SKELETONS.filters["padded"] = padded
-_SKELETONS.tests["matching"] = lambda name, pattern: re.match(pattern, name) is not None
-_SKELETONS.globals.update(EXPANDED_TILE=EXPANDED_TILE, SHARE_FIELDS=SHARE_FIELDS, MOST_BALANCED=MOST_BALANCED)
-_SKELETONS.globals.update(FIXED_SPLIT_KEYS=FIXED_SPLIT_KEYS, LONGEST_LINE=LONGEST_LINE)
-_SKELETONS.globals.update(LOG2E=math.log2(math.e), LN2=math.log(2), MOST_SPLITS=MOST_SPLITS)
+_IMPORTS = "from collections import namedtuple\n\nimport triton\nimport triton.language as tl\n"
+_GLUON = "from triton.experimental import gluon\n"
+_WIDTH = 116
 
 
-@dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Kernel:
     spec: Spec
-    source: str
+    entry: str  # the generated part: the spec's constants, its hooks, and a function of the launch's arguments
+
+    @functools.cached_property
+    def source(self) -> str:
+        """The entry after all that it calls. This runs by itself."""
+        parts = _needed_by(self.entry)
+        imports = dict.fromkeys([*_IMPORTS.splitlines(), *(line for part in parts for line in part.imports)])
+        return "\n\n\n".join([f"{_wrap(repr(self.spec), '# ')}\n" + "\n".join(imports), *(p.text for p in parts), self.entry])
 
     @functools.cached_property
     def identifier(self) -> str:
@@ -61,15 +41,16 @@ class Kernel:
 
     @functools.cached_property
     def function(self) -> Any:
-        """The Triton function. Source stays in memory, and Triton's cache keys the binaries by its content."""
-        filename = f"<latentc>/{self.identifier}.py"
-        linecache.cache[filename] = (len(self.source), None, self.source.splitlines(keepends=True), filename)
-        namespace: dict[str, Any] = {"__name__": "latentc_generated"}
-        exec(compile(self.source, filename, "exec"), namespace)
+        """The Triton function. The entry stays in memory, and calls the kernel in its own file."""
+        filename, text = f"<latentc>/{self.identifier}.py", _IMPORTS + _GLUON * self.spec.gluon + self.entry
+        linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)
+        namespace = {name: _load(name) for name in _names_in(self.entry) if name in _definitions()}
+        namespace["__name__"] = "latentc_generated"
+        exec(compile(text, filename, "exec"), namespace)
         function = namespace[self.spec.name]
         return triton_internals.with_older_assembler(function) if self.spec.fills_registers else function
 
-    @property
+    @functools.cached_property
     def options(self) -> dict[str, Any]:
         schedule = self.spec.schedule
         options = {"num_warps": schedule.warps, "num_stages": schedule.stages, "enable_fp_fusion": self.spec.contracts}
@@ -80,45 +61,99 @@ class Kernel:
 
 @functools.cache
 def generate(spec: Spec, parameters: tuple[str, ...]) -> Kernel:
-    generic = [name for name in parameters if name.partition("_stride_")[0] not in spec.vectorised]
-    signature = "\n".join([
+    """The entry takes `parameters`, and packs them as the annotations of the kernel's own ask."""
+    _, *wanted = inspect.signature(_load(spec.kernel).fn).parameters.values()
+    given, types = {*parameters, *(hook.name for hook in spec.hooks)}, dict[str, str]()
+    read = set(re.findall(r"\.(\w+)", "".join(part.text for part in _needed_by(spec.kernel))))
+    arguments = [_constant(spec, read, types), *(_packed(each.name, each.annotation, given) for each in wanted)]
+    generic = [name for name in parameters if re.sub(r"\d|_stride_.", "", name) not in spec.vectorised]
+    # Where the kernel has the entry's name, which is the one that a profile shows, the entry calls it by another.
+    entry = [
         f"@{'gluon' if spec.gluon else 'triton'}.jit(do_not_specialize=[",
         _wrap(", ".join(f'"{name}"' for name in generic), "    "),
-        "])",
-        f"def {spec.name}(",
-        _wrap(", ".join(parameters), "    "),
-        "):",
+        f"])\ndef {spec.name}(\n{_wrap(', '.join(parameters), '    ')}\n):",
         *OVERLAP * spec.overlaps_launch,
-    ])  # fmt: skip
-    skeleton = _SKELETONS.get_template(f"{spec.skeleton}.py.jinja")
-    body = skeleton.render(spec=spec, signature=signature, parameters=parameters).strip()
-    imports = triton_internals.gluon_imports() if spec.gluon else "import triton\nimport triton.language as tl\n"
-    header = f"{_wrap(repr(spec), '# ')}\n{imports}\n\n"
-    return Kernel(spec, header + _steps_called_by(body) + re.sub(r"\n\s*\n(?= )", "\n\n", body) + "\n")
+        # A stride of 1 arrives as a constant, which Triton 3.6 loses in a nested tuple. Assigned, it is a value.
+        *(f"    {name} = {name}" for name in parameters if "_stride_" in name and name not in generic),
+        textwrap.indent(_call("kernel", arguments, 0), "    "),
+    ]
+    hooks = [f"@triton.jit\ndef {h.name}({h.parameters}):\n    " + "\n    ".join(h.lines) for h in spec.hooks]
+    return Kernel(spec, "\n\n\n".join(["\n".join([f"kernel = {spec.kernel}", *types.values()]), *hooks, "\n".join(entry)]) + "\n")
+
+
+def _constant(value: Any, read: Collection[str], types: dict[str, str]) -> str:
+    """A spec becomes a named tuple of those of its fields and properties that the kernel reads."""
+    if isinstance(value, tuple):
+        return f"({''.join(f'{_constant(each, read, types)}, ' for each in value)})"
+    if not dataclasses.is_dataclass(value):
+        return repr(value)
+    kind, names = type(value).__name__, [name for name in dir(value) if name in read]
+    types[kind] = f'{kind} = namedtuple("{kind}", "{" ".join(names)}")'
+    return _call(kind, [f"{name}={_constant(getattr(value, name), read, types)}" for name in names])
+
+
+def _packed(name: str, kind: Any, given: Collection[str]) -> str:
+    """`steps/arguments.py` gives the rules. Arguments `<name>0`, `<name>1` and so on become a tuple."""
+    fields = kind.__annotations__ if hasattr(kind, "_fields") else {}
+    if f"{name}0" in given:
+        numbered = (each for each in (f"{name}{number}" for number in range(len(given))) if each in given)
+        return f"({''.join(f'{_packed(each, kind, given)}, ' for each in numbered)})"
+    if fields and "base" not in fields:
+        return _call(kind.__name__, [f"{field}={_packed(field, inner, given)}" for field, inner in fields.items()])
+    if not fields:
+        return name if name in given else "None"
+    parts = {name + "_" + re.sub("^by_(.).*", r"stride_\1", field): inner for field, inner in list(fields.items())[1:]}
+    return _call(kind.__name__, [_packed(name, None, given), *(_packed(part, inner, given) for part, inner in parts.items())])
+
+
+def _call(function: str, arguments: list[str], room: int = _WIDTH - 16) -> str:
+    if len(line := f"{function}({', '.join(arguments)})") <= room:
+        return line
+    return f"{function}(\n" + textwrap.indent("".join(f"{argument},\n" for argument in arguments), "    ") + ")"
+
+
+class _Definition(NamedTuple):
+    module: str
+    text: str
+    imports: tuple[str, ...]  # those of its module that are not of other definitions
 
 
 @functools.cache
-def _steps() -> dict[str, str]:
-    """The source of every function in `steps/`, by its name."""
-    sources = {}
-    for path in sorted((Path(__file__).parent / "steps").glob("*.py")):
-        text = path.read_text(encoding="utf-8")
-        for node in ast.parse(text).body:
-            if isinstance(node, ast.FunctionDef):
-                sources[node.name] = "\n".join(text.splitlines()[node.decorator_list[0].lineno - 1 : node.end_lineno])
-    return sources
+def _definitions() -> dict[str, _Definition]:
+    """Every function, tuple and constant of the kernels' files, by its name. No two share one."""
+    found = {}
+    for path in sorted(Path(__file__).parent.glob("*/[!_]*.py")):
+        lines = path.read_text(encoding="utf-8").splitlines()
+        body = ast.parse("\n".join(lines)).body
+        imports = [ast.unparse(node) for node in body if isinstance(node, (ast.Import, ast.ImportFrom))]
+        outer = [line.replace("from ..triton_", f"from {__package__}.triton_") for line in imports]
+        for node, before in zip(body[1:], body, strict=False):
+            if name := getattr(node.targets[0] if isinstance(node, ast.Assign) else node, "id", getattr(node, "name", "")):
+                text = "\n".join(lines[before.end_lineno : node.end_lineno]).strip()
+                module = f"{__package__}.{path.parent.name}.{path.stem}"
+                found[name] = _Definition(module, text, tuple(line for line in outer if "from ." not in line))
+    return found
 
 
-def _steps_called_by(body: str) -> str:
-    """Steps are copied in rather than imported, so that a kernel's source is whole in a dump and in its digest."""
-    needed: set[str] = set()
-    pending = [body]
-    while pending:
-        for name in set(re.findall(r"(\w+)\(", pending.pop())) & _steps().keys() - needed:
-            needed.add(name)
-            pending.append(_steps()[name])
-    return "".join(f"{source}\n\n\n" for name, source in _steps().items() if name in needed)
+def _load(name: str) -> Any:
+    return getattr(importlib.import_module(_definitions()[name].module), name)
+
+
+@functools.lru_cache(1024)
+def _names_in(text: str) -> Iterable[str]:
+    return dict.fromkeys(node.id for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Name))
+
+
+def _needed_by(text: str, found: dict[str, _Definition] | None = None, seen: set[str] | None = None) -> list[_Definition]:
+    """Each definition comes after those that it names."""
+    found, seen = {} if found is None else found, set() if seen is None else seen
+    for name in _names_in(text):
+        if name in _definitions() and name not in seen:
+            seen.add(name)
+            _needed_by(_definitions()[name].text, found, seen)
+            found[name] = _definitions()[name]
+    return list(found.values())
 
 
 def _wrap(text: str, prefix: str) -> str:
-    return textwrap.fill(text, 116, initial_indent=prefix, subsequent_indent=prefix)
+    return textwrap.fill(text, _WIDTH, initial_indent=prefix, subsequent_indent=prefix)

@@ -1,7 +1,7 @@
-"""Frozen descriptions of kernels. A spec holds everything that changes the generated source, and nothing else."""
+"""Frozen descriptions of kernels. A spec holds everything that a kernel is specialised on, and nothing else."""
 
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, NamedTuple
 
 # How a key's row is found.
 #   sequence  sequence i is page i
@@ -9,6 +9,26 @@ from typing import ClassVar, Literal
 #   keys      any other block table: one lookup a key
 #   slots     a contiguous list of slots for each query
 Addressing = Literal["sequence", "tiles", "keys", "slots"]
+
+
+def padded(width: int) -> int:
+    """A tile's size: a power of two, and no less than a matrix product takes."""
+    return max(16, 1 << (width - 1).bit_length())
+
+
+class Code(str):
+    """Goes into a kernel's entry as it is."""
+
+    def __repr__(self) -> str:
+        return self
+
+
+class Hook(NamedTuple):
+    """A function that is emitted from the graph. A kernel gets it as the argument of this name."""
+
+    name: str
+    parameters: str
+    lines: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -19,18 +39,19 @@ class Schedule:
     stages: int = 1
     interior_loop: bool = False  # a second loop, without masking, over tiles that every row sees whole
     registers: int = 0  # the most that a thread may have; with 0, as many as fit
+    # Of the further partitions of a warp-specialised kernel.
+    worker_warps: tuple[int, ...] = field(default=(), repr=False)
+    worker_registers: tuple[int, ...] = field(default=(), repr=False)
+    slack: int = field(default=0, repr=False)  # by how many powers of two a score may exceed the running maximum
 
 
 @dataclass(frozen=True)
 class Visibility:
-    """Which of the arguments that hide keys are present."""
+    """What a kernel must know of the arguments that hide keys."""
 
-    key_start: bool = False
     key_end: bool = False
     mask: Literal["bool", "additive"] | None = None
     hiding_threshold: float = 0.0
-    holes: bool = False
-    ragged: bool = False
 
 
 @dataclass(frozen=True)
@@ -42,33 +63,38 @@ class Paging:
 
 @dataclass(frozen=True)
 class Field:
-    """A run of values in each cache row."""
+    """A run of values in each cache row. The last three follow from its `ir.formats.CacheFormat`."""
 
     width: int
     row_stride: int
-    encoding: str = "plain"
-    per_head: bool = False
+    group: int = 0  # the 8-bit values that share a scale; 0 for floats
+    scales_after_page: bool = False
+    floors_scale: bool = False
+
+    padded_width = property(lambda self: padded(self.width))
+    groups = property(lambda self: self.group and -(-self.width // self.group))
+    padded_group = property(lambda self: self.group and (self.group if self.groups > 1 else self.padded_width))
+    padded_groups = property(lambda self: self.group and self.padded_width // self.padded_group)
 
 
 @dataclass(frozen=True)
 class Packing:
     """How a weight is stored. The defaults are those of one that is not packed."""
 
-    code: str = "float"
-    scale: str = ""
+    code: str = "float"  # or "e4m3", "int4", "e2m1"
+    scale: str = ""  # "e8m0", "e4m3", or the name of a float type
     block_rows: int = 1
     group: int = 1  # a block's columns
-    levels: int = 0  # 1 with scales, and 2 with a factor for the whole matrix too
 
-    def bytes_of(self, values: int) -> int:
-        """Of a packed weight."""
-        return values if self.code == "e4m3" else values // 2
+    per_byte = property(lambda self: 2 if self.code in ("int4", "e2m1") else 1)
+    # A 4-bit code is scaled as it is widened, in bf16.
+    widens_exactly = property(lambda self: self.code == "e4m3" or self.scale in ("bfloat16", "e8m0", "e4m3"))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Spec:
-    skeleton: ClassVar[str]
-    # Operands for which Triton may specialise on alignment. No other argument can cause a recompilation.
+    kernel: ClassVar[str]  # a function in `portable/` or `hopper/`
+    # Arguments for which Triton may specialise on alignment. No other can cause a recompilation.
     vectorised: ClassVar[tuple[str, ...]] = ()
     asserts: ClassVar[bool] = False
     gluon: ClassVar[bool] = False
@@ -78,10 +104,16 @@ class Spec:
     schedule: Schedule
     wide: bool = False  # 64-bit offsets
     overlaps_launch: bool = False  # starts while the kernel before it runs, and waits for it on the card
+    hooks: tuple[Hook, ...] = field(default=(), repr=False)
+
+    rows = property(lambda self: self.schedule.rows)
+    keys = property(lambda self: self.schedule.keys)
+    stages = property(lambda self: self.schedule.stages)
+    index_type = property(lambda self: Code("tl.int64" if self.wide else "tl.int32"))
 
     @property
     def name(self) -> str:
-        return self.skeleton
+        return self.kernel
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,70 +122,65 @@ class ComputeSpec(Spec):
     tf32: bool = False
     native_fp8: bool = False
 
-    def weight_constants(self, packing: Packing, width: int) -> str:
-        """The arguments that describe a weight to the steps of `steps/products.py`."""
-        stored = f"CODE={packing.code!r}, SCALE={packing.scale!r}, GROUP={packing.group}"
-        return f"WIDTH={width}, {stored}, NATIVE_FP8={self.native_fp8}"
+    element = property(lambda self: Code(f"tl.{self.dtype}"))
+    precision = property(lambda self: ("tf32" if self.tf32 else "ieee") if self.dtype == "float32" else None)
 
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionSpec(ComputeSpec):
     """Without `value`, heads share each row and the values are the `content`; with it, each head has its own."""
 
-    skeleton = "attention"
+    kernel = "attention"
     vectorised = ("q", "q_rope", "content", "rope", "value", "out", "partial")
 
-    heads: int
+    heads: int  # the rows of one query
     content: Field
     rope: Field | None
     value: Field | None
     paging: Paging
     visibility: Visibility
-    selection_bits: bool = False
-    positive_scale: bool = True
-    softcap: bool = False
-    cap_series: bool = field(default=False, repr=False)  # a slower tanh, which stays exact far below the cap
-    sinks: bool = False
+    late_scale: bool  # the softmax applies the scale, and `change_scores` does not
     invariant: bool = False
-    overlaps_merge: bool = False  # lets the merge start early, as `overlaps_launch` does for a portable kernel
     bulk_copies: bool = False  # whole tiles by TMA, rather than row by row
-    warpgroups: bool = False  # whether the portable skeleton's products become those of sm_90's warpgroups
+    warpgroups: bool = False  # whether the portable kernel's products become those of sm_90's warpgroups
 
-    @property
-    def biased(self) -> bool:
-        """Whether scores, and so the `scale` argument, are natural rather than in base 2."""
-        return self.visibility.mask == "additive"
-
-    @property
-    def balances(self) -> bool:
-        """Whether the kernel can share out its work by the live lengths."""
-        return self.value is None and self.visibility.key_end and not self.invariant
+    output = property(lambda self: self.value or self.content)
+    key_width = property(lambda self: self.content.width + (self.rope.width if self.rope else 0))
+    gathers = property(lambda self: self.paging.addressing == "slots")
+    # Whether scores, and so the `scale` argument, are natural rather than in base 2.
+    biased = property(lambda self: self.visibility.mask == "additive")
+    # Whether the kernel can share out its work by the live lengths.
+    balances = property(lambda self: self.value is None and self.visibility.key_end and not self.invariant)
 
     @property
     def name(self) -> str:
-        prefix = "hopper_" if self.gluon else ""
-        if self.paging.addressing == "slots":
-            return f"{prefix}gathered_attention"
-        return f"{prefix}split_decode" if self.value is None else f"{prefix}causal_prefill"
+        job = "gathered_attention" if self.gathers else "split_decode" if self.value is None else "causal_prefill"
+        return f"hopper_{job}" if self.gluon else job
+
+
+@dataclass(frozen=True)
+class QueryPiece:
+    side: int
+    first: int
+    width: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class HopperLatentSpec(AttentionSpec):
-    """Heads that share their rows, on three specialised warpgroups."""
-
-    skeleton = "hopper_latent"
+    kernel = "latent_attention"
     gluon = True
     fills_registers = True
 
-    overlaps_merge: bool = True
+    query_pieces: tuple[QueryPiece, ...] = field(repr=False)  # held in registers; the rest stays in shared memory
+
+    half = property(lambda self: self.content.width // 2)
+    query_tail = property(lambda self: self.content.width - sum(piece.width for piece in self.query_pieces))
 
 
 @dataclass(frozen=True, kw_only=True)
-class HopperFewRowsSpec(HopperLatentSpec):
-    """Up to 32 rows, on one warpgroup that computes and one that plans and copies."""
-
-    skeleton = "hopper_few_rows"
-    fills_registers = False
+class HopperFewRowsSpec(AttentionSpec):
+    kernel = "few_rows_attention"
+    gluon = True
 
     @property
     def name(self) -> str:
@@ -162,30 +189,27 @@ class HopperFewRowsSpec(HopperLatentSpec):
 
 @dataclass(frozen=True, kw_only=True)
 class HopperPrefillSpec(AttentionSpec):
-    """Keys and values that `expand_latent` wrote, on two computing warpgroups and a copying warp."""
-
-    skeleton = "hopper_prefill"
+    kernel = "prefill_attention"
     gluon = True
-
-    overlaps_merge: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
 class MergeSpec(Spec):
-    skeleton = "merge_splits"
+    kernel = "merge_splits"
     vectorised = ("partial", "out")
 
     width: int
-    sinks: bool
     narrow: bool  # partial results are fp16 fractions of their peaks
     per_head: bool
     invariant: bool
-    biased: bool = field(default=False, repr=False)  # as the attention that left the splits is
+    biased: bool
+
+    half = property(lambda self: padded(self.width) // 2)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExpandSpec(ComputeSpec):
-    skeleton = "expand_latent"
+    kernel = "expand_latent"
     vectorised = ("content", "rope", "weight", "out", "rope_out")
 
     content: Field
@@ -193,73 +217,53 @@ class ExpandSpec(ComputeSpec):
     width: int
     depth: int  # latent values per step of the product
     paging: Paging
-    packing: Packing = Packing()
-
-
-@dataclass(frozen=True, kw_only=True)
-class ProjectHeadsSpec(ComputeSpec):
-    """`schedule.keys` is a tile's number of output columns."""
-
-    skeleton = "project_heads"
-    vectorised = ("source", "weight", "out")
-
-    inputs: int
-    outputs: int
-    depth: int  # input values per step of the product
+    packing: Packing
 
 
 @dataclass(frozen=True, kw_only=True)
 class WriteSpec(Spec):
-    skeleton = "write_cache"
-    vectorised = ("content", "rope", "new_content", "new_rope", *(f"a{number}" for number in range(8)))
+    kernel = "write_cache"
+    vectorised = ("content", "rope", "new_content", "new_rope", "new_content_operand", "new_rope_operand")
     contracts = False
 
     content: Field
     rope: Field | None
-    # The lines that compute a field's tile, where it is not simply loaded.
-    content_lines: tuple[str, ...] = field(default=(), repr=False)
-    rope_lines: tuple[str, ...] = field(default=(), repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)
 class SlotsSpec(Spec):
-    skeleton = "cache_slots"
+    kernel = "cache_slots"
     asserts = True
 
-    offsets: bool
     wrap: bool
 
 
 @dataclass(frozen=True, kw_only=True)
 class ScoresSpec(ComputeSpec):
-    skeleton = "indexer_scores"
+    kernel = "indexer_scores"
     vectorised = ("q", "content", "scores")
 
     heads: int
-    fp8_query: bool
     content: Field
     paging: Paging
-    visibility: Visibility
+
+    padded_heads = property(lambda self: padded(self.heads))
 
 
 @dataclass(frozen=True, kw_only=True)
 class TopkSpec(Spec):
-    """The first round reads scores by key number; later rounds read the winners of the round before."""
-
-    skeleton = "select_topk"
+    kernel = "select_topk"
     vectorised = ("scores", "sources")
 
-    first_round: bool
     visibility: Visibility
+
+    levels = property(lambda self: (self.keys // 32).bit_length() - 1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ResolveSpec(Spec):
-    """Turns selected key numbers into slots or, with `as_bits`, into one bit a key."""
-
-    skeleton = "resolve_selection"
+    kernel = "resolve_selection"
 
     paging: Paging
     visibility: Visibility
     distinct: bool
-    as_bits: bool

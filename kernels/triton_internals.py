@@ -32,7 +32,7 @@ __all__ = ["OutOfResources"]
 BUILD_ERRORS = (TritonError, RuntimeError)
 
 _GLUON = "triton.experimental.gluon"
-# What the Hopper skeletons call each part of Gluon, its module, and its spellings from the newest to the oldest.
+# What the Hopper kernels call each part of Gluon, its module, and its spellings from the newest to the oldest.
 _GLUON_PARTS = {
     "sync_warps": ("language", "barrier", "thread_barrier"),
     "reinterpret": ("language", "shared_memory_descriptor.reinterpret", "shared_memory_descriptor._reinterpret"),
@@ -70,15 +70,10 @@ def gluon_obstacle() -> str | None:
     return f"the Gluon of Triton {triton.__version__} has no {', '.join(missing)}" if missing else None
 
 
-def gluon_imports() -> str:
-    """Gluon's language goes by the name `tl`, so that the portable skeletons' fragments serve it too."""
-    imports, aliases = ["from triton.experimental import gluon", f"from {_GLUON} import language as tl"], []
-    for part, found in _gluon_spellings().items():
-        assert found is not None
-        module, name = found
-        imports.append(f"from {module} import {name.partition('.')[0]}")
-        aliases += [f"{part} = {name}"] * (part != name)
-    return "\n".join([*dict.fromkeys(imports), "", *aliases, ""])
+def gluon_part(part: str) -> Any:
+    found = _gluon_spellings()[part]
+    assert found is not None, gluon_obstacle()
+    return pkgutil.resolve_name(":".join(found))
 
 
 def tile_descriptor(

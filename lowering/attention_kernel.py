@@ -1,4 +1,4 @@
-"""Launches the attention skeleton and, if the keys were split, the merge."""
+"""Launches the attention kernel and, if the keys were split, the merge."""
 
 import contextlib
 import dataclasses
@@ -9,13 +9,12 @@ from torch import Tensor
 
 from ..ir.attention import Attention
 from ..kernels.launchers import Arguments, BuildFailure, Launcher, TooLarge, needs_wide_offsets, strided
-from ..kernels.source import SHARE_FIELDS, padded
-from ..kernels.specs import AttentionSpec, MergeSpec, Paging, Schedule
+from ..kernels.specs import AttentionSpec, MergeSpec, Paging, Schedule, padded
+from ..kernels.steps.plan import SHARE_FIELDS
 from . import hopper, operands, plans, schedules
+from .score_changes import score_change
 
 _MERGING_PROGRAMS_PER_MULTIPROCESSOR = 4
-# The quick tanh moves scores by 2^-22 of the cap. Up to this cap, that is far less than 16-bit weights are rounded by.
-_LARGEST_QUICK_CAP = 128
 
 
 def launch_attention(
@@ -40,6 +39,8 @@ def launch_attention(
     key_limit = op.block_table.shape[1] if slots and op.block_table is not None else op.key_limit
     cap, visibility = op.cap, operands.visibility_of(op)
     scale = op.scale * (1.0 if visibility.mask == "additive" else math.log2(math.e))
+    late_scale = scale >= torch.finfo(torch.float32).tiny and cap is None and visibility.mask != "additive"
+    change = score_change(cap, late_scale, visibility.mask == "additive", op.q.itemsize)
     arguments = {
         **strided("q", op.q, "bthc"),
         **strided("q_rope", None if rope is None else op.q_rope, "bthc"),
@@ -65,11 +66,8 @@ def launch_attention(
             value=None if value is None else operands.field_of(value, value.shape[-1]),
             paging=_slot_paging(op.cache, rope, value) if slots else operands.paging_of(op, schedule.keys),
             visibility=visibility,
-            selection_bits=bits is not None,
-            positive_scale=scale >= torch.finfo(torch.float32).tiny,
-            softcap=cap is not None,
-            cap_series=cap is not None and (cap > _LARGEST_QUICK_CAP or op.q.itemsize > 2),
-            sinks=op.sinks is not None,
+            late_scale=late_scale,
+            hooks=(change,),
             invariant=op.batch_invariant,
             warpgroups=launcher.target.arch == 90 and schedule.rows >= 64 and op.q.itemsize == 2,
         )
@@ -104,7 +102,7 @@ def _partials(spec: AttentionSpec, plan: plans.Plan, out: Tensor) -> Arguments:
         "partial": out.new_empty((shares * rows, width), dtype=torch.float32 if out.itemsize == 4 else torch.float16),
         "partial_peaks": out.new_empty((shares * rows, 2), dtype=torch.float32),
         "partial_lse": out.new_empty(shares * rows * (2 if spec.biased else 1), dtype=torch.float32),
-        "shares": out.new_empty((shares, SHARE_FIELDS), dtype=torch.int32),
+        "shares": out.new_empty((shares, SHARE_FIELDS.value), dtype=torch.int32),
         "part_rows": rows,
         "part_stride": plan.teams or plan.grid_splits,
         "heads": heads,
@@ -117,7 +115,6 @@ def _merge(launcher: Launcher, attention: AttentionSpec, plan: plans.Plan, argum
             schedule=schedules.MERGE,
             wide=attention.wide,
             width=arguments["out"].shape[-1],
-            sinks=attention.sinks,
             narrow=attention.dtype != "float32",
             per_head=attention.value is not None,
             invariant=attention.invariant,

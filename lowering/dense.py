@@ -11,7 +11,7 @@ from ..ir import formats
 from ..ir.attention import Attention, MlaAttention, SparseAttention
 from ..ir.weights import Weight
 from ..kernels.launchers import Launcher, needs_wide_offsets, strided
-from ..kernels.source import padded
+from ..kernels.specs import padded
 from ..kernels.specs import ExpandSpec, Schedule
 from . import cost, operands, packed, plans, schedules
 from .attention_kernel import launch_attention
@@ -148,12 +148,12 @@ def _project(
         **operands.cache_arguments("rope", rope),
         **operands.paging_arguments(op),
         **(
-            packed.weight_arguments("weight", weight, "hn") if weight.format else strided("weight", weight.codes, "hnc")
+            packed.weight_arguments("weight", weight, "mr") if weight.format else strided("weight", weight.codes, "mrc")
         ),
-        **strided("out", out, "pr"),
-        **strided("rope_out", rope_copy, "p"),
-        **strided("live_start", live[0], "s"),
-        **strided("live_end", live[1], "s"),
+        **strided("out", out, "mr"),
+        **strided("rope_out", rope_copy, "m"),
+        **strided("live_start", live[0], "r"),
+        **strided("live_end", live[1], "r"),
         "heads": heads,
         "key_limit": op.key_limit,
     }
@@ -167,7 +167,7 @@ def _project(
             content=operands.field_of(op.cache, latent, op.cache_format),
             rope=None if rope is None else operands.field_of(rope, rope.shape[-1]),
             width=width,
-            depth=min(128 // op.q.itemsize, padded(latent)),
+            depth=min(128 // op.q.itemsize, padded(latent), formats.FORMATS[op.cache_format].group or 128),
             paging=operands.paging_of(op, schedule.keys),
             packing=packed.packing_of(weight),
         )

@@ -1,10 +1,14 @@
-"""Turns a formula into the lines of Triton that compute one field's tile in `write_cache`."""
+"""Turns a formula into the hook with which a kernel computes rows as it loads them: see `steps.queries.load_rows`."""
 
 import functools
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ..ir.formula import ROW, Call, Columns, Term, parse_formula, width_of
-from ..kernels.source import padded
+from torch import Tensor
+
+from ..ir.formula import ROW, Call, Columns, Term, operand_name, parse_formula, reads, width_of
+from ..kernels.launchers import Arguments, strided
+from ..kernels.specs import Hook, padded
 
 _CODE = {
     "add": "{} + {}",
@@ -28,17 +32,16 @@ class _Lanes(NamedTuple):
 
 
 class _Lines:
-    def __init__(self, field: str, wide: bool) -> None:
-        self.field, self.wide = field, wide
+    def __init__(self, sources: Mapping[str, str]) -> None:
+        self.sources = sources
         self.names: dict[str, str] = {}
 
     def named(self, code: str) -> str:
-        return self.names.setdefault(code, f"{self.field}_{len(self.names)}")
+        return self.names.setdefault(code, f"v{len(self.names)}")
 
-    def lanes(self, span: range, width: int) -> _Lanes:
-        tile = padded(width)
-        column = self.named(f"tl.arange(0, {tile})[None, :]" + ".to(tl.int64)" * self.wide)
-        tests = ["stored[:, None]"]
+    def lanes(self, span: range, width: int, numbers: str) -> _Lanes:
+        tile, column = padded(width), self.named(f"{numbers}[None, :]")
+        tests = ["rows.is_query[:, None]"]
         tests += [f"({column} >= {span.start})"] * (span.start > 0)
         tests += [f"({column} <= {span[-1]})"] * (span[-1] + 1 < tile)
         tests += [f"({column} % {span.step} == {span.start % span.step})"] * (span.step > 1)
@@ -53,7 +56,7 @@ class _Lines:
             return self.named(f"tl.full([1, 1], {term!r}, tl.float32)")
         if term.function == "sum":
             width = width_of(term.arguments[0])
-            lanes = self.lanes(range(width), width)
+            lanes = self.lanes(range(width), width, f"tl.arange(0, {padded(width)}).to(column.dtype)")
             terms = self.value(term.arguments[0], lanes)
             if width == 1:
                 return terms
@@ -61,20 +64,39 @@ class _Lines:
         return self.named(_CODE[term.function].format(*(self.value(argument, lanes) for argument in term.arguments)))
 
     def _load(self, columns: Columns, lanes: _Lanes) -> str:
-        name, span = f"new_{self.field}" if columns.name == ROW else columns.name, columns.span
-        row = self.named(f"({name} + batch * {name}_stride_b + token * {name}_stride_t)[:, None]")
-        column, live = f"{span.start}", "stored[:, None]"
+        source, span = self.sources[columns.name], columns.span
+        row = self.named(f"address_of({source}, rows)[:, None]")
+        column, live = f"{span.start}", "rows.is_query[:, None]"
         if len(span) > 1:
             column = lanes.number + f" * {span.step}" * (span.step > 1) + f" + {span.start}" * (span.start > 0)
             live = lanes.live
-        return self.named(f"tl.load({row} + ({column}) * {name}_stride_c, mask={live}, other=0).to(tl.float32)")
+        return self.named(f"tl.load({row} + ({column}) * {source}.by_column, mask={live}, other=0).to(tl.float32)")
+
+
+def apply_formulas(
+    formulas: Mapping[str, str], arguments: Arguments, operands: Sequence[Tensor]
+) -> tuple[tuple[Hook, ...], Arguments]:
+    """The hooks and the further arguments that give each `Computed` argument its formula."""
+    hooks, more = [], {}
+    for name, text in formulas.items():
+        if text and name in arguments:
+            hook, read = _hook(name, text, arguments[name].shape[-1], len(operands))
+            hooks.append(hook)
+            for place, number in enumerate(read):
+                more |= strided(f"{name}_operand{place}", operands[number], "btc")
+    return tuple(hooks), more
 
 
 @functools.cache
-def formula_lines(text: str, field: str, width: int, wide: bool) -> tuple[str, ...]:
-    """They define `<field>_tile`, which is 0 beyond `width`. Each run of columns is computed over the whole tile."""
-    lines, tile = _Lines(field, wide), "0.0"
-    for span, term in parse_formula(text):
-        lanes = lines.lanes(span, width)
+def _hook(name: str, text: str, width: int, operands: int) -> tuple[Hook, list[int]]:
+    """Also the operands that it reads. Each run of columns is computed over the whole tile."""
+    formula = parse_formula(text)
+    used = {columns.name for _, term in formula for columns in reads(term)}
+    read = [number for number in range(operands) if operand_name(number) in used]
+    sources = {operand_name(number): f"x.operand[{place}]" for place, number in enumerate(read)}
+    lines, tile = _Lines(sources | {ROW: "x"}), "0.0"
+    for span, term in formula:
+        lanes = lines.lanes(span, width, "column")
         tile = lines.named(f"tl.where({lanes.live}, {lines.value(term, lanes)}, {tile})")
-    return (*(f"{name} = {code}" for code, name in lines.names.items()), f"{field}_tile = {tile}")
+    body = (*(f"{value} = {code}" for code, value in lines.names.items()), f"return {tile}")
+    return Hook(f"{name}_formula", "x, rows, column", body), read

@@ -6,9 +6,8 @@ from torch import Tensor
 from ..ir.project import ProjectHeads
 from ..ir.weights import Weight
 from ..kernels.launchers import Launcher, needs_wide_offsets, strided
-from ..kernels.packed_specs import PackedHeadsSpec
-from ..kernels.source import padded
-from ..kernels.specs import ProjectHeadsSpec
+from ..kernels.product_specs import PackedHeadsSpec, ProjectHeadsSpec
+from ..kernels.specs import padded
 from . import operands, packed, packed_schedules, schedules
 from .packed_schedules import Tile
 from .schedules import ceil_div
@@ -26,13 +25,13 @@ def project_heads(
     """`out` is whole sequences or part of one, so that its rows can be viewed as one run."""
     source, out = (rows.flatten(0, 1).transpose(0, 1) for rows in (source, out))
     (heads, rows, inputs), outputs = source.shape, out.shape[2]
-    arguments = strided("out", out, "ht") | {"rows": rows}
+    arguments = strided("out", out, "mr") | {"rows": rows}
     if weight.format is None:
         matrices = weight.codes if transposed else weight.codes.mT
         if not invariant:
             torch.bmm(source, matrices, out=out)
             return
-        arguments |= strided("source", source, "htc") | strided("weight", matrices, "hcn")
+        arguments |= strided("source", source, "mrc") | strided("weight", matrices, "mrc")
         depth = min(256 // source.itemsize**2, padded(inputs))
         spec = ProjectHeadsSpec(
             schedule=schedules.PROJECT_HEADS,
@@ -47,8 +46,8 @@ def project_heads(
         )
         return
 
-    arguments |= strided("source", source if source.stride(2) == 1 else source.contiguous(), "ht")
-    arguments |= packed.weight_arguments("weight", weight, "hn")
+    arguments |= strided("source", source if source.stride(2) == 1 else source.contiguous(), "mr")
+    arguments |= packed.weight_arguments("weight", weight, "mr")
 
     packing = packed.packing_of(weight)
 
@@ -56,7 +55,7 @@ def project_heads(
         spec = PackedHeadsSpec(
             schedule=tile.schedule(),
             wide=needs_wide_offsets(arguments),
-            **packed.product_fields(tile, source.dtype, False, launcher.target),
+            **packed.product_fields(tile, source.dtype, launcher.target),
             packing=packing,
             inputs=inputs,
             outputs=outputs,

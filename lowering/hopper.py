@@ -11,17 +11,29 @@ from torch import Tensor
 from ..ir import formats
 from ..ir.attention import Attention
 from ..kernels.launchers import Arguments
-from ..kernels.source import EXPANDED_TILE, padded
-from ..kernels.specs import AttentionSpec, HopperFewRowsSpec, HopperLatentSpec, HopperPrefillSpec, Schedule
+from ..kernels.portable.expansion import EXPANDED_TILE
+from ..kernels.specs import AttentionSpec, HopperFewRowsSpec, HopperLatentSpec, HopperPrefillSpec, QueryPiece, Schedule
+from ..kernels.specs import padded
 from ..kernels.targets import Target
 from ..kernels.triton_internals import gluon_obstacle, tile_descriptor
 from .operands import expanded_rows
 
+# A warpgroup's product has 64 rows, and the three warpgroups of a multiprocessor have 504 registers a thread in all.
 TILE = 64
-LATENT = Schedule(rows=TILE, keys=TILE, stages=3)
-FEW_ROWS = {rows: Schedule(rows=rows, keys=TILE, stages=2) for rows in (16, 32)}
-PREFILL = Schedule(rows=128, keys=EXPANDED_TILE, stages=2)
-PORTABLE_PREFILL = Schedule(rows=128, keys=EXPANDED_TILE, warps=8, stages=2, interior_loop=True)
+# Three tiles of keys fill shared memory. An accumulator takes 128 registers, and its warpgroup 32 more. With a slack
+# of 6, accumulators are seldom rescaled; the largest probability is then rounded too, which adds a tenth to the error.
+LATENT = Schedule(rows=TILE, keys=TILE, stages=3, worker_warps=(4, 4), worker_registers=(160, 160), slack=6)
+# By the latent's width, the columns of each half that the scoring warpgroup holds. Of its 184 registers, ptxas keeps 26
+# from the products and the scores take 32, so the last 16 columns of 512 stay in shared memory.
+QUERY_PIECES = {
+    512: [(0, 0, 256), (1, 0, 128), (1, 128, 64), (1, 192, 32), (1, 224, 16)],
+    256: [(0, 0, 128), (1, 0, 128)],
+}
+# Two blocks of queries leave room for two tiles of keys. The plan, over 512 sequences, needs the 80 registers.
+FEW_ROWS = {rows: Schedule(rows=rows, keys=TILE, stages=2, worker_warps=(4,), worker_registers=(80,)) for rows in (16, 32)}
+# A computing warpgroup holds scores, probabilities and an accumulator, so the copying warp gets the least there is.
+PREFILL = Schedule(rows=128, keys=EXPANDED_TILE.value, stages=2, worker_warps=(4, 1), worker_registers=(240, 24))
+PORTABLE_PREFILL = Schedule(rows=128, keys=EXPANDED_TILE.value, warps=8, stages=2, interior_loop=True)
 
 
 class Variant(NamedTuple):
@@ -67,12 +79,16 @@ def choices(
 
 def _latent(op: Attention, rope: Tensor | None, slots: bool) -> tuple[Schedule, Variant] | None:
     packed = op.cache_format != formats.PLAIN
-    if op.q.shape[3] not in ((512,) if packed else (256, 512)):
+    # The widening of 8-bit rows is written for one format.
+    if op.q.shape[3] not in ((512,) if packed else QUERY_PIECES) or (packed and op.cache_format != formats.FP8_ROW):
         return None
     rows = padded(op.q.shape[1] * op.q.shape[2])
     # A ragged batch may hold a prefill, and a batch-invariant request must meet one kernel in any batch.
     few = rows in FEW_ROWS and op.query_start_loc is None and not (packed or op.batch_invariant)
-    schedule, kind = (FEW_ROWS[rows], HopperFewRowsSpec) if few else (LATENT, HopperLatentSpec)
+    schedule, kind = FEW_ROWS[rows] if few else LATENT, functools.partial[AttentionSpec](HopperFewRowsSpec)
+    if not few:
+        pieces = tuple(QueryPiece(*piece) for piece in QUERY_PIECES[op.q.shape[3]])
+        kind = functools.partial(HopperLatentSpec, query_pieces=pieces)
     caches = {"content": op.cache} | ({} if rope is None else {"rope": rope})
     tiled = op.block_table is None or op.cache.shape[1] % TILE == 0
     if packed or slots or not tiled or not all(map(_is_one_matrix, caches.values())):
@@ -114,8 +130,8 @@ def _is_one_matrix(cache: Tensor) -> bool:
 
 def _expanded_tiles(op: Attention, rope: Tensor | None, value: Tensor, schedule: Schedule, gluon: bool) -> Arguments:
     page_rows = expanded_rows(op.cache.shape[1])
-    arguments: Arguments = {"page_rows": page_rows}
-    for name, cache in {"key": op.cache, "value": value, "rope": rope}.items():
+    arguments: Arguments = {"content_page_rows": page_rows}
+    for name, cache in {"content": op.cache, "value": value, "rope": rope}.items():
         if cache is not None:
             shape, tile = (cache.shape[0] * page_rows, cache.stride(1)), (schedule.keys, cache.shape[-1])
             arguments[f"{name}_tiles"] = tile_descriptor(cache, shape, cache.stride(1), tile, gluon)

@@ -65,10 +65,8 @@ def _score(launcher: Launcher, op: IndexerTopk, scratch: Tensor) -> None:
             **({"dtype": "float8e4nv"} if dtype == formats.FP8 else operands.precision(dtype)),
             native_fp8=launcher.target.has_fp8,
             heads=op.q.shape[2],
-            fp8_query=fp8_query,
             content=operands.field_of(op.cache, op.q.shape[3], op.cache_format),
             paging=operands.paging_of(op, schedule.keys),
-            visibility=operands.visibility_of(unmasked),
         )
         blocks = operands.block_count(op, 1, schedule.rows)
         wanted = _SCORING_PROGRAMS_PER_MULTIPROCESSOR * launcher.target.multiprocessors
@@ -93,7 +91,7 @@ def select_topk(launcher: Launcher, op: IndexerTopk, scores: Tensor, best_scores
             **operands.visibility_arguments(op, width),
             "best_scores": kept[0],
             "best_keys": kept[1],
-            "out_stride_r": kept[0].stride(0),
+            "best_scores_stride_r": kept[0].stride(0),
             "k": op.k,
         }
         blocks = operands.block_count(op, 1, 1)
@@ -102,7 +100,6 @@ def select_topk(launcher: Launcher, op: IndexerTopk, scores: Tensor, best_scores
         spec = TopkSpec(
             schedule=schedule,
             wide=needs_wide_offsets(arguments),
-            first_round=sources is None,
             visibility=operands.visibility_of(op),
         )
         launcher.launch(spec, (blocks, chunks, parts), arguments)

@@ -7,7 +7,7 @@ from torch import Tensor
 from ..ir.moe import Moe
 from ..ir.moe_exchange import on_one_rank, run_across_ranks
 from ..kernels.launchers import Arguments, Launcher, RecordingLauncher, needs_wide_offsets, strided
-from ..kernels.moe_specs import ExpertSpec
+from ..kernels.product_specs import ExpertSpec
 from . import moe_schedules, operands, packed, packed_moe
 from .moe_routing import expert_fields, programs_for, route, shared_width_of, sum_experts
 from .moe_schedules import Plan, Tiling
@@ -56,28 +56,28 @@ def run_plan(op: Moe, plan: Plan, out: Tensor, launcher: Launcher) -> None:
     parts = shared_width // width if plan.scanned and shared_width % width == 0 else min(shared_width, 1)
 
     activations, results = out.new_empty(tokens * top_k, width), out.new_empty(tokens * top_k, size)
-    up = _operands("", op.hidden, op.gate_weight, op.up_weight, activations)
-    down = _operands("", activations, op.down_weight, None, results)
+    up = _operands("routed", op.hidden, op.gate_weight, op.up_weight, activations)
+    down = _operands("routed", activations, op.down_weight, None, results)
     terms = {"routed": results}
     if op.shared_weights is not None and shared_width:
         gate_weight, up_weight, down_weight = op.shared_weights
         activations, terms["shared"] = out.new_empty(tokens, shared_width), out.new_empty(tokens * parts, size)
-        up |= _operands("shared_", op.hidden, gate_weight, up_weight, activations)
-        down |= _operands("shared_", activations, down_weight, None, terms["shared"])
+        up |= _operands("shared", op.hidden, gate_weight, up_weight, activations)
+        down |= _operands("shared", activations, down_weight, None, terms["shared"])
     _project(op, plan, parts, up | routing, launcher)
     _project(op, plan, parts, down | routing, launcher)
     sum_experts(op, terms, parts, out, launcher)
 
 
-def _operands(prefix: str, source: Tensor, weight: Tensor, up: Tensor | None, out: Tensor) -> Arguments:
-    axes = "enc"[-weight.ndim :]
-    matrices = strided(f"{prefix}weight", weight, axes) | strided(f"{prefix}up", up, axes)
-    return strided(f"{prefix}source", source, "tc") | matrices | {f"{prefix}out": out}
+def _operands(kind: str, source: Tensor, weight: Tensor, up: Tensor | None, out: Tensor) -> Arguments:
+    axes = "mrc"[-weight.ndim :]
+    matrices = strided(f"{kind}_weight", weight, axes) | strided(f"{kind}_up", up, axes)
+    return strided(kind, source, "rc") | matrices | {f"{kind}_out": out}
 
 
 def _project(op: Moe, plan: Plan, parts: int, arguments: Arguments, launcher: Launcher) -> None:
     _, width, size = op.gate_weight.shape
-    gated = "up" in arguments
+    gated = "routed_up" in arguments
     best, columns, inputs = (plan.up, width, size) if gated else (plan.down, size, width)
 
     def launch(tiling: Tiling) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..ir.moe import Moe
 from ..kernels.launchers import Arguments, Launcher, strided
-from ..kernels.moe_specs import ExpertSpec, SortPairsSpec, SumExpertsSpec
+from ..kernels.product_specs import ExpertKind, ExpertSpec, SortPairsSpec, SumExpertsSpec
 from . import moe_schedules
 from .schedules import ceil_div
 
@@ -18,7 +18,7 @@ def shared_width_of(op: Moe) -> int:
 
 def route(op: Moe, scanned: int, launcher: Launcher) -> Arguments:
     """The arguments by which a kernel finds its expert's rows: the ids if it scans them, or else a sorted list."""
-    ids, (tokens, top_k), experts = strided("ids", op.expert_ids, "tk"), op.expert_ids.shape, len(op.gate_weight)
+    ids, (tokens, top_k), experts = strided("ids", op.expert_ids, "rc"), op.expert_ids.shape, len(op.gate_weight)
     if scanned:
         return ids | {"tokens": tokens}
     listing = {
@@ -31,30 +31,27 @@ def route(op: Moe, scanned: int, launcher: Launcher) -> Arguments:
 
 
 def expert_fields(op: Moe, gated: bool, scanned: int, shared_parts: int) -> dict[str, Any]:
-    """Those of an `ExpertSpec` that do not depend on the tile."""
-    experts, width, size = op.routed[0].shape
+    """Those of an `ExpertSpec` that do not depend on the tile or on the weights' format."""
+    (experts, width, size), shared_width = op.routed[0].shape, shared_width_of(op)
+    shared = None
+    if shared_width:
+        shared = ExpertKind(shared_width, size) if gated else ExpertKind(size, shared_width // shared_parts, shared_parts)
     return {
         "activation": op.activation if gated else None,
-        "limit": op.limit if gated else None,
         "top_k": op.expert_ids.shape[1],
         "experts": experts,
-        "size": size,
-        "width": width,
-        "shared_width": shared_width_of(op),
-        "shared_parts": shared_parts,
+        "routed": ExpertKind(width, size, limit=op.limit) if gated else ExpertKind(size, width),
+        "shared": shared,
         "scanned": scanned,
     }
 
 
 def programs_for(spec: ExpertSpec, tokens: int) -> int:
-    rows, tile, pairs = spec.schedule.rows, spec.schedule.keys, tokens * spec.top_k
+    pairs = tokens * spec.top_k
     # Each expert that gets any rows may leave one block of them partly empty.
-    blocks = min(spec.experts, pairs) + (0 if spec.scanned else pairs // rows)
-    if spec.activation:
-        routed, shared = ceil_div(spec.width, tile), ceil_div(spec.shared_width, tile)
-    else:
-        routed, shared = ceil_div(spec.size, tile), spec.shared_parts * ceil_div(spec.size, tile)
-    return blocks * routed + ceil_div(tokens, rows) * shared
+    blocks = min(spec.experts, pairs) + (0 if spec.scanned else pairs // spec.rows)
+    shared = spec.shared.parts * ceil_div(spec.shared.columns, spec.keys) if spec.shared else 0
+    return blocks * ceil_div(spec.routed.columns, spec.keys) + ceil_div(tokens, spec.rows) * shared
 
 
 def sum_experts(op: Moe, terms: Arguments, shared_parts: int, out: Tensor, launcher: Launcher) -> None:
@@ -62,5 +59,5 @@ def sum_experts(op: Moe, terms: Arguments, shared_parts: int, out: Tensor, launc
     spec = SumExpertsSpec(
         schedule=moe_schedules.SUM, top_k=top_k, experts=len(op.gate_weight), size=size, shared_parts=shared_parts
     )
-    arguments = terms | strided("ids", op.expert_ids, "tk") | strided("weights", op.expert_weights, "tk") | {"out": out}
+    arguments = terms | strided("ids", op.expert_ids, "rc") | strided("weights", op.expert_weights, "rc") | {"out": out}
     launcher.launch(spec, (tokens * ceil_div(size, spec.schedule.keys),), arguments)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from typing import NamedTuple
 
-from ..kernels.source import padded
+from ..kernels.specs import padded
 from ..kernels.specs import Schedule
 from ..kernels.targets import Target
 

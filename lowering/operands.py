@@ -10,7 +10,7 @@ from torch import Tensor
 from ..ir import formats
 from ..ir.reader import Reader, hiding_threshold
 from ..kernels.launchers import Arguments, strided
-from ..kernels.source import EXPANDED_TILE
+from ..kernels.portable.expansion import EXPANDED_TILE
 from ..kernels.specs import Field, Paging, Visibility
 from .schedules import ceil_div
 
@@ -30,11 +30,14 @@ def precision(dtype: torch.dtype) -> dict[str, Any]:
 
 def expanded_rows(keys: int) -> int:
     """The rows that a sequence takes up in the scratch of expanded keys, which holds whole tiles."""
-    return EXPANDED_TILE * ceil_div(keys, EXPANDED_TILE)
+    return EXPANDED_TILE.value * ceil_div(keys, EXPANDED_TILE.value)
 
 
 def field_of(cache: Tensor, width: int, cache_format: str = formats.PLAIN) -> Field:
-    return Field(width, cache.stride(1), cache_format, per_head=cache.ndim == 4)
+    stored = formats.FORMATS[cache_format]
+    row_stride = width if stored.scales_after_page else cache.stride(1)
+    group = stored.group_of(width) if stored.is_8_bit else 0
+    return Field(width, row_stride, group, stored.scales_after_page, stored.floors_scale)
 
 
 def cache_arguments(name: str, cache: Tensor | None) -> Arguments:
@@ -58,18 +61,15 @@ def paging_of(op: Reader, tile: int) -> Paging:
 
 
 def paging_arguments(op: Reader) -> Arguments:
-    return strided("table", op.block_table, "sp") | {"pages": op.cache.shape[0], "page_size": op.cache.shape[1]}
+    return strided("table", op.block_table, "rc") | {"pages": op.cache.shape[0], "page_size": op.cache.shape[1]}
 
 
 def visibility_of(op: Reader) -> Visibility:
     additive = op.mask is not None and op.mask.dtype != torch.bool
     return Visibility(
-        key_start=op.key_start is not None,
         key_end=op.key_end is not None,
         mask=None if op.mask is None else "additive" if additive else "bool",
         hiding_threshold=hiding_threshold(op.mask.dtype) if op.mask is not None and additive else 0.0,
-        holes=op.holes is not None,
-        ragged=op.query_start_loc is not None,
     )
 
 
@@ -77,9 +77,9 @@ def visibility_arguments(op: Reader, key_limit: int) -> Arguments:
     return {
         **strided("key_start", op.key_start, "bt"),
         **strided("key_end", op.key_end, "bt"),
-        **strided("mask", op.mask, "bthk"),
+        **strided("mask", op.mask, "bthc"),
         **strided("holes", op.holes, "bt"),
-        **strided("starts", op.query_start_loc, "s"),
+        **strided("starts", op.query_start_loc, "r"),
         "sequences": op.sequence_count,
         "tokens": op.q.shape[1],
         "key_limit": key_limit,
@@ -87,7 +87,7 @@ def visibility_arguments(op: Reader, key_limit: int) -> Arguments:
 
 
 def block_count(op: Reader, rows_per_query: int, tile: int) -> int:
-    """How many tiles of rows the `find_sequence` fragment numbers."""
+    """How many tiles of rows `search_sequence` numbers."""
     batch, tokens = op.q.shape[:2]
     if op.query_start_loc is None:
         return batch * ceil_div(tokens * rows_per_query, tile)

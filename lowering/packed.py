@@ -10,7 +10,7 @@ from ..ir import Moe, Project
 from ..ir.formats import FP8
 from ..ir.weights import EXPONENT_DTYPES, ROW_GROUP, Weight
 from ..kernels.launchers import Arguments, Launcher, strided
-from ..kernels.packed_specs import QuantiseRowsSpec
+from ..kernels.product_specs import QuantiseRowsSpec
 from ..kernels.specs import Packing, Schedule
 from ..kernels.targets import Target
 from . import operands
@@ -31,7 +31,7 @@ def packing_of(weight: Weight) -> Packing:
     dtype = weight.scales[0].dtype
     scale = "e8m0" if dtype in EXPONENT_DTYPES else "e4m3" if dtype == FP8 else str(dtype).removeprefix("torch.")
     block = weight.format.block_rows or _WHOLE, weight.format.block_columns or _WHOLE
-    return Packing(weight.format.code, scale, *block, len(weight.scales))
+    return Packing(weight.format.code, scale, *block)
 
 
 def stored_tensors(weight: Weight) -> list[Tensor]:
@@ -50,10 +50,10 @@ def weight_arguments(name: str, weight: Weight, axes: str) -> Arguments:
     return {key: value for part, tensor in parts for key, value in strided(part, tensor, axes).items()}
 
 
-def product_fields(tile: Tile, dtype: torch.dtype, fp8_rows: bool, target: Target) -> dict[str, Any]:
-    """Those of a `PackedProductSpec`."""
+def product_fields(tile: Tile, dtype: torch.dtype, target: Target) -> dict[str, Any]:
+    """Those of a `ProductSpec`."""
     card = {"native_fp8": target.has_fp8, "assembles": target.assembles}
-    return operands.precision(dtype) | card | {"depth": tile.depth, "parts": tile.parts, "fp8_rows": fp8_rows}
+    return operands.precision(dtype) | card | {"depth": tile.depth, "parts": tile.parts}
 
 
 def with_products_chosen(op: OpT, target: Target) -> OpT:
@@ -73,7 +73,7 @@ def quantise_rows(launcher: Launcher, rows: Tensor, by_group: bool = False) -> t
     codes, scales = torch.empty_like(rows, dtype=torch.uint8), rows.new_empty((count, groups), dtype=torch.float32)
     scales = scales.view(groups, count).T if by_group else scales
     spec = QuantiseRowsSpec(schedule=_QUANTISE, width=width, native_fp8=launcher.target.has_fp8)
-    arguments = {"rows": rows, "codes": codes, "count": count} | strided("scales", scales, "tg")
+    arguments = {"rows": rows, "codes": codes, "count": count} | strided("scales", scales, "rc")
     launcher.launch(spec, (ceil_div(count * groups, _QUANTISE.rows),), arguments)
     return codes, scales
 

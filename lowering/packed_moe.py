@@ -1,5 +1,6 @@
 """Lowers one piece of a `moe` whose routed or shared experts are packed."""
 
+import dataclasses
 import math
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ from torch import Tensor
 from ..ir.moe import Moe
 from ..ir.weights import Weight
 from ..kernels.launchers import Arguments, Launcher
-from ..kernels.packed_specs import PackedExpertSpec
+from ..kernels.product_specs import ExpertSpec
 from . import moe_schedules, packed, packed_schedules
 from .moe_routing import expert_fields, programs_for, route, shared_width_of, sum_experts
 from .packed_schedules import Tile
@@ -35,26 +36,25 @@ def plan_for(op: Moe) -> PackedPlan:
 def run_plan(op: Moe, plan: PackedPlan, out: Tensor, launcher: Launcher) -> None:
     (tokens, top_k), size = op.expert_ids.shape, out.shape[1]
     routing = route(op, plan.scanned, launcher)
-    kinds = [("", op.routed, tokens * top_k, "en")]
-    kinds += [("shared_", op.shared, tokens, "n")] if op.shared and shared_width_of(op) else []
+    kinds = [("routed", op.routed, tokens * top_k, "mr")]
+    kinds += [("shared", op.shared, tokens, "r")] if op.shared and shared_width_of(op) else []
 
     def rows_as(name: str, rows: Tensor) -> Arguments:
         return packed.row_arguments(launcher, name, rows, op.products == "fp8")
 
-    hidden, up, down = rows_as("source", op.hidden), dict(routing), dict(routing)
-    for prefix, (gate_weight, up_weight, _), count, axes in kinds:
-        up |= {prefix + name: tensor for name, tensor in hidden.items()}
-        up |= packed.weight_arguments(f"{prefix}weight", gate_weight, axes)
-        up |= packed.weight_arguments(f"{prefix}up", up_weight, axes)
-        up[f"{prefix}out"] = out.new_empty(count, gate_weight.shape[-2])
+    hidden, up, down = rows_as("", op.hidden), dict(routing), dict(routing)
+    for kind, (gate_weight, up_weight, _), count, axes in kinds:
+        up |= {kind + name: tensor for name, tensor in hidden.items()}
+        up |= packed.weight_arguments(f"{kind}_weight", gate_weight, axes)
+        up |= packed.weight_arguments(f"{kind}_up", up_weight, axes)
+        up[f"{kind}_out"] = out.new_empty(count, gate_weight.shape[-2])
     _project(op, plan, up, launcher)
-    for prefix, (_, _, down_weight), count, axes in kinds:
-        down |= rows_as(f"{prefix}source", up[f"{prefix}out"])
-        down |= packed.weight_arguments(f"{prefix}weight", down_weight, axes)
-        down[f"{prefix}out"] = out.new_empty(count, size)
+    for kind, (_, _, down_weight), count, axes in kinds:
+        down |= rows_as(kind, up[f"{kind}_out"])
+        down |= packed.weight_arguments(f"{kind}_weight", down_weight, axes)
+        down[f"{kind}_out"] = out.new_empty(count, size)
     _project(op, plan, down, launcher)
-    terms = {"routed": down["out"]} | ({"shared": down["shared_out"]} if kinds[1:] else {})
-    sum_experts(op, terms, len(kinds) - 1, out, launcher)
+    sum_experts(op, {kind: down[f"{kind}_out"] for kind, *_ in kinds}, len(kinds) - 1, out, launcher)
 
 
 def _alignments(gate: Weight, up: Weight) -> tuple[int, ...]:
@@ -68,18 +68,16 @@ def _alignments(gate: Weight, up: Weight) -> tuple[int, ...]:
 
 
 def _project(op: Moe, plan: PackedPlan, arguments: Arguments, launcher: Launcher) -> None:
-    gated, has_shared = "up" in arguments, "shared_out" in arguments
-    which = 0 if gated else 2
+    gated = "routed_up" in arguments
+    which, fields = 0 if gated else 2, expert_fields(op, gated, plan.scanned, 1)
+    for kind, weights in {"routed": op.routed, "shared": op.shared}.items():
+        if weights and fields[kind]:
+            packing, alignments = packed.packing_of(weights[which]), _alignments(*weights[:2]) if gated else ()
+            fields[kind] = dataclasses.replace(fields[kind], packing=packing, alignments=alignments)
 
     def launch(tile: Tile) -> None:
-        spec = PackedExpertSpec(
-            schedule=tile.schedule(1 + gated),
-            **expert_fields(op, gated, plan.scanned, int(has_shared)),
-            **packed.product_fields(tile, op.hidden.dtype, op.products == "fp8", launcher.target),
-            routed=packed.packing_of(op.routed[which]),
-            shared=packed.packing_of(op.shared[which]) if op.shared and has_shared else None,
-            alignments=tuple(_alignments(*kind[:2]) for kind in (op.routed, op.shared) if kind and gated),
-        )
+        product = packed.product_fields(tile, op.hidden.dtype, launcher.target)
+        spec = ExpertSpec(schedule=tile.schedule(1 + gated), **fields, **product)
         launcher.launch(spec, (programs_for(spec, len(op.hidden)),), arguments)
 
     first_that_fits(packed_schedules.shrinking(plan.up if gated else plan.down, op.routed[which].shape[-1]), launch)

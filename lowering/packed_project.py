@@ -9,7 +9,7 @@ from ..ir.formats import FP8
 from ..ir.project import Project
 from ..ir.weights import ROW_GROUP, Weight, WeightFormat, scale_values
 from ..kernels.launchers import Launcher
-from ..kernels.packed_specs import PackedProjectSpec
+from ..kernels.product_specs import PackedProjectSpec
 from . import packed, packed_schedules
 from .packed_schedules import Tile
 from .schedules import ceil_div, first_that_fits
@@ -34,14 +34,14 @@ def run_tiles(op: Project, best: Tile, outs: list[Tensor], launcher: Launcher) -
     (tokens, width), fp8 = op.rows.shape, op.products == "fp8"
     arguments = packed.row_arguments(launcher, "rows", op.rows, fp8) | {"tokens": tokens}
     for number, (weight, out) in enumerate(zip(op.matrices, outs, strict=True)):
-        stored = zip(("weight", "scales", "factor"), packed.stored_tensors(weight), strict=False)
-        arguments |= {f"{name}{number}": tensor.contiguous() for name, tensor in stored}
-        arguments |= {f"out{number}": out, f"columns{number}": out.shape[1]}
+        stored = zip(("", "_scales", "_factor"), packed.stored_tensors(weight), strict=False)
+        arguments |= {f"weight{number}{part}": tensor.contiguous() for part, tensor in stored}
+        arguments |= {f"weight{number}_out": out, f"weight{number}_columns": out.shape[1]}
 
     def launch(tile: Tile) -> None:
         spec = PackedProjectSpec(
             schedule=tile.schedule(),
-            **packed.product_fields(tile, op.rows.dtype, fp8, launcher.target),
+            **packed.product_fields(tile, op.rows.dtype, launcher.target),
             packing=packed.packing_of(op.matrices[0]),
             weights=len(outs),
             width=width,

@@ -1,12 +1,12 @@
-"""How an attention's work is shared among programs. The `plan` fragment carries this out on the card."""
+"""How an attention's work is shared among programs. `kernels/steps/plan.py` carries this out on the card."""
 
 import functools
 import math
 from typing import NamedTuple
 
 from ..ir.attention import Attention
-from ..kernels.source import FIXED_SPLIT_KEYS, FIXED_SPLITS, LONGEST_LINE, MOST_BALANCED, MOST_SPLITS
 from ..kernels.specs import AttentionSpec, HopperFewRowsSpec
+from ..kernels.steps.plan import FIXED_SPLIT_KEYS, LONGEST_LINE, MOST_BALANCED, MOST_SPLITS
 from . import operands
 from .schedules import ceil_div
 
@@ -16,6 +16,7 @@ OVERHEAD_TILES = 3
 RESTART_TILES = 8
 # Unless those loads start while the block before is still in hand.
 OVERLAPPED_RESTART_TILES = 1
+FIXED_SPLITS = 32
 _LARGEST_TEAM = 8
 # With more blocks than this to a multiprocessor, the card's own scheduler evens them out.
 _MOST_BALANCED_WAVES = 16
@@ -45,11 +46,11 @@ def plan_for(op: Attention, spec: AttentionSpec, key_limit: int, multiprocessors
         spec.balances
         and tiles > OVERHEAD_TILES
         and team_size <= min(_LARGEST_TEAM, multiprocessors)
-        and 1 < op.sequence_count < MOST_BALANCED
+        and 1 < op.sequence_count < MOST_BALANCED.value
         and blocks <= _MOST_BALANCED_WAVES * multiprocessors
-        and blocks * (tiles + RESTART_TILES) < LONGEST_LINE
+        and blocks * (tiles + RESTART_TILES) < LONGEST_LINE.value
     ):
-        teams = team_count(op.sequence_count, min(multiprocessors // team_size, MOST_SPLITS))
+        teams = team_count(op.sequence_count, min(multiprocessors // team_size, MOST_SPLITS.value))
         restart = OVERLAPPED_RESTART_TILES if isinstance(spec, HopperFewRowsSpec) else RESTART_TILES
         # Where several teams share each sequence, all pay the overhead alike.
         return Plan(blocks, team_size, teams=teams, overhead=restart * (teams < 4 * op.sequence_count))
@@ -57,7 +58,7 @@ def plan_for(op: Attention, spec: AttentionSpec, key_limit: int, multiprocessors
 
 
 def fixed_split_count(key_limit: int) -> int:
-    return min(FIXED_SPLITS, math.isqrt((key_limit - 1) // FIXED_SPLIT_KEYS) + 1)
+    return min(FIXED_SPLITS, math.isqrt((key_limit - 1) // FIXED_SPLIT_KEYS.value) + 1)
 
 
 def team_count(sequences: int, most: int) -> int:
@@ -75,4 +76,4 @@ def split_count(programs: int, tiles: int, multiprocessors: int) -> int:
         waves = ceil_div(programs * splits, multiprocessors)
         return waves * (ceil_div(tiles, splits) + OVERHEAD_TILES) + OVERHEAD_TILES * (splits > 1)
 
-    return min(range(1, max(1, min(MOST_SPLITS, tiles, 4 * multiprocessors // programs)) + 1), key=duration)
+    return min(range(1, max(1, min(MOST_SPLITS.value, tiles, 4 * multiprocessors // programs)) + 1), key=duration)

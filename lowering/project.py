@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ..ir.project import Project
 from ..kernels.launchers import Launcher
-from ..kernels.projection_specs import ProjectSpec
+from ..kernels.product_specs import ProjectSpec
 from ..kernels.specs import Schedule
 from .packed_project import lower_packed_project
 from .schedules import ceil_div, first_that_fits
@@ -46,7 +46,7 @@ def run_tiles(op: Project, tile: Tile, outs: list[Tensor], launcher: Launcher) -
     rows, weights = op.rows.contiguous(), [weight.contiguous() for weight in op.weights]
     arguments = {"rows": rows, "tokens": tokens, "width": width}
     for number, (weight, out) in enumerate(zip(weights, outs, strict=True)):
-        arguments |= {f"weight{number}": weight, f"out{number}": out, f"columns{number}": len(weight)}
+        arguments |= {f"weight{number}": weight, f"weight{number}_out": out, f"weight{number}_columns": len(weight)}
     spec = ProjectSpec(
         schedule=Schedule(
             rows=16 if tokens <= 16 and not op.batch_invariant else 32,

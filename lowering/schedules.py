@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 from ..kernels.launchers import TooLarge
-from ..kernels.source import padded
+from ..kernels.specs import padded
 from ..kernels.specs import Schedule
 from ..kernels.targets import Target
 

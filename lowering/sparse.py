@@ -43,7 +43,7 @@ def _words(op: SparseAttention) -> int:
 def _run_masked(launcher: Launcher, op: SparseAttention, out: Tensor, lse: Tensor) -> None:
     bits = op.q.new_zeros((*op.q.shape[:2], _words(op)), dtype=torch.int32)
     unmasked = dataclasses.replace(op, mask=None, holes=None)
-    reach = _resolve(launcher, unmasked, op.key_limit, {"bits": bits, "bits_stride_r": bits.shape[2]})
+    reach = _resolve(launcher, unmasked, op.key_limit, {"words": bits, "words_stride_r": bits.shape[2]})
     op = dataclasses.replace(op, key_end=reach)
     if op.value_cache is None:
         dense.run_expanded(launcher, op, out, lse, bits)
@@ -103,7 +103,7 @@ def _resolve(launcher: Launcher, op: SparseAttention, key_limit: int, outputs: A
     """Fills `outputs`, and returns for each query how far into them its visible keys reach."""
     reach = op.q.new_empty(op.q.shape[:2], dtype=torch.int32)
     arguments = {
-        **strided("indices", op.indices, "btk"),
+        **strided("indices", op.indices, "btc"),
         **operands.paging_arguments(op),
         **operands.visibility_arguments(op, key_limit),
         **outputs,
@@ -116,7 +116,6 @@ def _resolve(launcher: Launcher, op: SparseAttention, key_limit: int, outputs: A
         paging=operands.paging_of(op, 1),
         visibility=operands.visibility_of(op),
         distinct=op.distinct,
-        as_bits="bits" in outputs,
     )
     launcher.launch(spec, (operands.block_count(op, 1, 1),), arguments)
     return reach

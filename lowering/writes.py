@@ -6,12 +6,11 @@ import torch
 from torch import Tensor
 
 from ..ir import formats
-from ..ir.formula import operand_name
 from ..ir.kv_update import CacheSlots, KvUpdate
 from ..kernels.launchers import Launcher, needs_wide_offsets, strided
 from ..kernels.specs import SlotsSpec, WriteSpec
 from . import operands, schedules
-from .formulas import formula_lines
+from .formulas import apply_formulas
 from .schedules import ceil_div
 
 
@@ -29,23 +28,18 @@ def lower_kv_update(op: KvUpdate, launcher: Launcher) -> None:
         **strided("new_content", batched(op.latent), axes),
         **strided("new_rope", None if rope_cache is None or op.rope is None else batched(op.rope), axes),
         **strided("slots", slots, "bt"),
-        "rows": slots.numel(),
+        "count": slots.numel(),
         "tokens": slots.shape[1],
         "pages": cache.shape[0],
         "page_size": cache.shape[1],
     }
-    for number, operand in enumerate(op.operands or ()):
-        arguments |= strided(operand_name(number), batched(operand), "btc")
-    wide = needs_wide_offsets(arguments)
-
-    def lines(formula: str, field: str, rows: Tensor | None) -> tuple[str, ...]:
-        return formula_lines(formula, field, rows.shape[-1], wide) if formula and rows is not None else ()
-
+    formulas = {"new_content": op.latent_formula, "new_rope": op.rope_formula}
+    hooks, more = apply_formulas(formulas, arguments, [batched(operand) for operand in op.operands or ()])
+    arguments |= more
     spec = WriteSpec(
         schedule=schedules.WRITE,
-        wide=wide,
-        content_lines=lines(op.latent_formula, "content", op.latent),
-        rope_lines=lines(op.rope_formula, "rope", op.rope),
+        wide=needs_wide_offsets(arguments),
+        hooks=hooks,
         content=operands.field_of(cache, op.latent.shape[-1], op.cache_format),
         rope=None if rope_cache is None else operands.field_of(rope_cache, rope_cache.shape[-1]),
     )
@@ -93,7 +87,7 @@ def lower_cache_slots(op: CacheSlots, launcher: Launcher) -> Tensor:
     slots = op.empty_outputs()
     offsets = torch.stack(op.offsets) if len(op.offsets) > 1 else next(iter(op.offsets), None)
     arguments = {
-        **strided("positions", op.positions, "bt"),
+        **strided("positions", op.positions, "rc"),
         **strided("offsets", offsets, ""),
         "slots": slots,
         "rows": slots.numel(),
@@ -101,6 +95,6 @@ def lower_cache_slots(op: CacheSlots, launcher: Launcher) -> Tensor:
         "tokens": slots.shape[2],
         "capacity": op.capacity,
     }
-    spec = SlotsSpec(schedule=schedules.SLOTS, offsets=offsets is not None, wrap=op.wrap)
+    spec = SlotsSpec(schedule=schedules.SLOTS, wrap=op.wrap)
     launcher.launch(spec, (ceil_div(slots.numel(), spec.schedule.rows),), arguments)
     return slots

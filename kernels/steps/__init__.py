@@ -1,1 +1,1 @@
-"""Steps that kernels share, as Triton functions. `source.generate` copies those that a kernel calls into it."""
+"""Steps that kernels share, as Triton functions. Gluon kernels call them too."""

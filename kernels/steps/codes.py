@@ -1,4 +1,4 @@
-"""Widens the codes and scales of packed weights. Codes arrive as bytes, and a byte's low four bits come first."""
+"""Codes and scales of 8-bit caches and packed weights. Codes arrive as bytes, and a byte's low four bits come first."""
 
 import triton
 import triton.language as tl
@@ -26,6 +26,13 @@ def e4m3_values(codes: tl.tensor, NATIVE_FP8: tl.constexpr) -> tl.tensor:
         small = (((bits & 0x80) << 8) | ((bits & 0x7F) << 7)).to(tl.uint16).to(tl.float16, bitcast=True)
         values = small.to(tl.float32) * 256.0
     return values
+
+
+@triton.jit
+def decode_e4m3(codes: tl.tensor, NATIVE_FP8: tl.constexpr) -> tl.tensor:
+    """As `e4m3_values`, but NaN stays NaN on every card. A cache may hold one, and a weight may not."""
+    values = e4m3_values(codes, NATIVE_FP8)
+    return values if NATIVE_FP8 else tl.where((codes & 0x7F) == 0x7F, float("nan"), values)
 
 
 @triton.jit

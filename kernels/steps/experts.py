@@ -1,28 +1,25 @@
-"""What the expert kernels share. A pair is one token together with one of its `TOP_K` experts."""
+"""What the expert kernels share. A pair is one token together with one of its `top_k` experts."""
 
 import triton
 import triton.language as tl
 
+from .arguments import Matrices
+
 
 @triton.jit
-def scan_pairs(
-    ids: tl.tensor,
-    token_stride: tl.tensor,
-    slot_stride: tl.tensor,
-    pairs: tl.tensor,
-    block: tl.tensor,
-    TOP_K: tl.constexpr,
-    EXPERTS: tl.constexpr,
-    SCANNED: tl.constexpr,
-) -> tuple:
+def load_ids(spec: tl.constexpr, ids: Matrices, pair: tl.tensor, pairs: tl.tensor) -> tl.tensor:
+    address = ids.base + (pair // spec.top_k).to(tl.int64) * ids.by_row + pair % spec.top_k * ids.by_column
+    return tl.load(address, mask=pair < pairs, other=-1)
+
+
+@triton.jit
+def scan_pairs(spec: tl.constexpr, ids: Matrices, pairs: tl.tensor, block: tl.tensor) -> tuple:
     """The expert of `block`, how many of its pairs the block takes, and their running count over all pairs."""
-    every = tl.arange(0, SCANNED)
-    chosen = tl.load(
-        ids + (every // TOP_K).to(tl.int64) * token_stride + every % TOP_K * slot_stride, mask=every < pairs, other=-1
-    )
-    chosen = tl.where((chosen >= 0) & (chosen < EXPERTS), chosen, -1).to(tl.int32)
+    every = tl.arange(0, spec.scanned)
+    chosen = load_ids(spec, ids, every, pairs)
+    chosen = tl.where((chosen >= 0) & (chosen < spec.experts), chosen, -1).to(tl.int32)
     # With fewer pairs than experts there is a block for each pair, and an expert's first pair serves them all.
-    by_pair = pairs < EXPERTS
+    by_pair = pairs < spec.experts
     expert = tl.where(by_pair, tl.sum(tl.where(every == block, chosen, 0)), block)
     seen = tl.cumsum(((chosen == expert) & (chosen >= 0)).to(tl.int32), 0)
     count = tl.where(by_pair & (tl.sum(tl.where(every == block, seen, 0)) != 1), 0, tl.max(seen))
@@ -36,17 +33,15 @@ def nth_pairs(seen: tl.tensor, numbers: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def sorted_block(
-    starts: tl.tensor, block: tl.tensor, ROWS: tl.constexpr, EXPERTS: tl.constexpr, PADDED: tl.constexpr
-) -> tuple:
-    """The expert of `block`, or `EXPERTS` or more for a spare block, and its first and last place in the order."""
-    every = tl.arange(0, PADDED)
-    low = tl.load(starts + every, mask=every < EXPERTS, other=0)
-    high = tl.load(starts + every + 1, mask=every < EXPERTS, other=0)
-    blocks = tl.cdiv(high - low, ROWS)
+def sorted_block(spec: tl.constexpr, starts: tl.tensor, block: tl.tensor) -> tuple:
+    """The expert of `block`, or `spec.experts` or more for a spare block, and its first and last place in the order."""
+    every = tl.arange(0, spec.padded_experts)
+    low = tl.load(starts + every, mask=every < spec.experts, other=0)
+    high = tl.load(starts + every + 1, mask=every < spec.experts, other=0)
+    blocks = tl.cdiv(high - low, spec.rows)
     blocks_so_far = tl.cumsum(blocks, 0)
     expert = tl.sum((blocks_so_far <= block).to(tl.int32))
-    first = tl.sum(tl.where(every == expert, low + (block - blocks_so_far + blocks) * ROWS, 0))
+    first = tl.sum(tl.where(every == expert, low + (block - blocks_so_far + blocks) * spec.rows, 0))
     return expert, first, tl.sum(tl.where(every == expert, high, 0))
 
 

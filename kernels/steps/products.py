@@ -1,10 +1,4 @@
-"""Products with weights that are read as they are stored. A channel is one row of a weight, and gives one output.
-
-CODE        "e4m3", "int4", "e2m1", or "float" for weights that are not packed
-SCALE       the scales' type: "e8m0", "e4m3", or the name of a float type
-GROUP       how many values of a channel share a scale
-NATIVE_FP8  whether the card has an e4m3 type
-"""
+"""Products with weights that are read as they are stored. A channel is one row of a weight, and gives one output."""
 
 import triton
 import triton.language as tl
@@ -40,16 +34,11 @@ def load_runs(
 
 @triton.jit
 def load_scales(
-    scales: tl.tensor,
-    first: tl.tensor,
-    WIDTH: tl.constexpr,
-    SCALE: tl.constexpr,
-    GROUP: tl.constexpr,
-    NATIVE_FP8: tl.constexpr,
-    DEPTH: tl.constexpr,
-    PARTS: tl.constexpr,
-) -> tl.tensor:
+    spec: tl.constexpr, packing: tl.constexpr, scales: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr, PARTS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """In fp32, those of `PARTS` runs of `DEPTH` values from `first`: one for each group of a run, and at least one."""
+    GROUP: tl.constexpr = packing.group
     GROUPS: tl.constexpr = (WIDTH + GROUP - 1) // GROUP
     if GROUP < DEPTH:
         offsets = offsets_in_step(DEPTH // GROUP, PARTS)
@@ -57,121 +46,90 @@ def load_scales(
         stored = load_runs(scales, first_group, offsets, GROUPS, WIDTH % (DEPTH * PARTS) == 0)
     else:
         stored = tl.load(scales[:, None] + tl.minimum((first + offsets_in_step(1, PARTS) * DEPTH) // GROUP, GROUPS - 1))
-    return scale_values(stored, SCALE, NATIVE_FP8)
+    return scale_values(stored, packing.scale, spec.native_fp8)
 
 
 @triton.jit
 def load_weights(
-    codes: tl.tensor,
-    scales: tl.tensor,
-    first: tl.tensor,
-    WIDTH: tl.constexpr,
-    CODE: tl.constexpr,
-    SCALE: tl.constexpr,
-    GROUP: tl.constexpr,
-    NATIVE_FP8: tl.constexpr,
-    DEPTH: tl.constexpr,
+    spec: tl.constexpr, codes: tl.tensor, scales: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr, DEPTH: tl.constexpr
 ) -> tl.tensor:
     """In fp32, `DEPTH` values from `first` of the channels that start at `codes` and `scales`."""
-    PER_BYTE: tl.constexpr = 1 if CODE == "e4m3" else 2
+    PER_BYTE: tl.constexpr = spec.packing.per_byte
     offsets = offsets_in_step(DEPTH // PER_BYTE, 1)
     stored = load_runs(codes, first // DEPTH * (DEPTH // PER_BYTE), offsets, WIDTH // PER_BYTE, WIDTH % DEPTH == 0)
-    factors = load_scales(scales, first, WIDTH, SCALE, GROUP, NATIVE_FP8, DEPTH, 1)
-    return code_values(stored, CODE, NATIVE_FP8) * repeated(factors, min(GROUP, DEPTH))
+    factors = load_scales(spec, spec.packing, scales, first, WIDTH, DEPTH, 1)
+    return code_values(stored, spec.packing.code, spec.native_fp8) * repeated(factors, min(spec.packing.group, DEPTH))
 
 
 @triton.jit
 def packed_product(
-    rows: tl.tensor,
-    is_row: tl.tensor,
-    codes: tl.tensor,
-    scales: tl.tensor,
+    spec: tl.constexpr, packing: tl.constexpr, rows: tl.tensor, is_row: tl.tensor, codes: tl.tensor, scales: tl.tensor,
     WIDTH: tl.constexpr,
-    CODE: tl.constexpr,
-    SCALE: tl.constexpr,
-    GROUP: tl.constexpr,
-    NATIVE_FP8: tl.constexpr,
-    IN_PAIRS: tl.constexpr,
-    PRECISION: tl.constexpr,
-    DEPTH: tl.constexpr,
-    PARTS: tl.constexpr,
-    STAGES: tl.constexpr,
-) -> tl.tensor:
+) -> tl.tensor:  # fmt: skip
     """`[channels, rows]` in fp32, from pointers to where each row, each channel and the scales of each start.
 
     The channels take the product's long side, so codes are widened in registers and a few rows need little padding.
-    A step takes `PARTS` runs of `DEPTH` values, one run to a warp.
-    `IN_PAIRS` widens two codes an instruction, which needs bf16 rows and a card.
     """
-    STEP: tl.constexpr = DEPTH * PARTS
+    STEP: tl.constexpr = spec.depth * spec.parts
     WHOLE: tl.constexpr = WIDTH % STEP == 0
-    PER_BYTE: tl.constexpr = 2 if CODE == "int4" or CODE == "e2m1" else 1
-    dtype: tl.constexpr = rows.dtype.element_ty
-    offsets, code_offsets = offsets_in_step(DEPTH, PARTS), offsets_in_step(DEPTH // PER_BYTE, PARTS)
-    acc = tl.zeros(
-        [codes.shape[0], rows.shape[0]] if PARTS == 1 else [PARTS, codes.shape[0], rows.shape[0]], tl.float32
-    )
-    for step in tl.range(0, (WIDTH + STEP - 1) // STEP, num_stages=STAGES):
+    IN_PAIRS: tl.constexpr = spec.in_pairs and packing.widens_exactly
+    offsets = offsets_in_step(spec.depth, spec.parts)
+    code_offsets = offsets_in_step(spec.depth // packing.per_byte, spec.parts)
+    CHANNELS: tl.constexpr = codes.shape[0]
+    acc = tl.zeros([CHANNELS, spec.rows] if spec.parts == 1 else [spec.parts, CHANNELS, spec.rows], tl.float32)
+    for step in tl.range(0, (WIDTH + STEP - 1) // STEP, num_stages=spec.stages):
         first = step * STEP
-        live = is_row[:, None] if WHOLE else is_row[:, None] & (offsets < WIDTH - first)
-        values = tl.trans(tl.load(rows[:, None] + offsets + first, mask=live, other=0))
-        stored = load_runs(codes, step * (STEP // PER_BYTE), code_offsets, WIDTH // PER_BYTE, WHOLE)
-        if CODE == "float":
-            acc = tl.dot(stored, values, acc, input_precision=PRECISION)
+        wanted = is_row[:, None] if WHOLE else is_row[:, None] & (offsets < WIDTH - first)
+        values = tl.trans(tl.load(rows[:, None] + offsets + first, mask=wanted, other=0))
+        stored = load_runs(codes, step * (STEP // packing.per_byte), code_offsets, WIDTH // packing.per_byte, WHOLE)
+        if packing.code == "float":
+            acc = tl.dot(stored, values, acc, input_precision=spec.precision)
         else:
-            factors = load_scales(scales, first, WIDTH, SCALE, GROUP, NATIVE_FP8, DEPTH, PARTS)
-            if IN_PAIRS and CODE != "e4m3":
-                acc = tl.dot(nibbles_as_bfloat16(stored, repeated(factors, min(GROUP, DEPTH) // 2), CODE), values, acc)
-            elif GROUP < DEPTH:
-                weights = code_values(stored, CODE, NATIVE_FP8) * repeated(factors, GROUP)
-                acc = tl.dot(weights.to(dtype), values, acc, input_precision=PRECISION)
+            factors = load_scales(spec, packing, scales, first, WIDTH, spec.depth, spec.parts)
+            if IN_PAIRS and packing.code != "e4m3":
+                factors = repeated(factors, min(packing.group, spec.depth) // 2)
+                acc = tl.dot(nibbles_as_bfloat16(stored, factors, packing.code), values, acc)
+            elif packing.group < spec.depth:
+                weights = code_values(stored, packing.code, spec.native_fp8) * repeated(factors, packing.group)
+                acc = tl.dot(weights.to(spec.element), values, acc, input_precision=spec.precision)
             else:
-                weights = e4m3_as_bfloat16(stored) if IN_PAIRS else code_values(stored, CODE, NATIVE_FP8).to(dtype)
-                acc += tl.dot(weights, values, input_precision=PRECISION) * factors
-    return acc if PARTS == 1 else tl.sum(acc, 0)
+                weights = e4m3_as_bfloat16(stored) if IN_PAIRS else code_values(stored, packing.code, spec.native_fp8)
+                acc += tl.dot(weights.to(spec.element), values, input_precision=spec.precision) * factors
+    return acc if spec.parts == 1 else tl.sum(acc, 0)
 
 
 @triton.jit
 def fp8_product(
-    rows: tl.tensor,
-    row_scales: tl.tensor,
-    codes: tl.tensor,
-    scales: tl.tensor,
-    is_other: tl.tensor,
-    WIDTH: tl.constexpr,
-    CODE: tl.constexpr,
-    SCALE: tl.constexpr,
-    GROUP: tl.constexpr,
-    NATIVE_FP8: tl.constexpr,
-    STAGES: tl.constexpr,
-) -> tl.tensor:
+    spec: tl.constexpr, packing: tl.constexpr, rows: tl.tensor, row_scales: tl.tensor, codes: tl.tensor,
+    scales: tl.tensor, is_other: tl.tensor, WIDTH: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """As `packed_product`, for rows in e4m3 with a scale for each 128 values.
 
     Either a channel has a single scale, or the channels lie in one row of blocks, and those that are `is_other` in a
     second. So a step rescales by a few numbers a thread, as it must to keep up with the products.
     """
     offsets = offsets_in_step(128, 1)
-    if NATIVE_FP8:
+    if spec.native_fp8:
         # Cast after the load, a tile would pass through registers on its way to the product.
         rows, codes = rows.to(tl.pointer_type(tl.float8e4nv)), codes.to(tl.pointer_type(tl.float8e4nv))
-    if GROUP < WIDTH:
+    if packing.group < WIDTH:
         addresses = scales.to(tl.int64)
         own = tl.max(tl.where(is_other, 0, addresses), 0).to(scales.dtype)
         other = tl.max(tl.where(is_other, addresses, 0), 0)
         other = tl.where(other == 0, own.to(tl.int64), other).to(scales.dtype)
     acc = tl.zeros([rows.shape[0], codes.shape[0]], tl.float32)
-    for step in tl.range(0, (WIDTH + 127) // 128, num_stages=STAGES):
+    for step in tl.range(0, (WIDTH + 127) // 128, num_stages=spec.stages):
         values = load_runs(rows, step * 128, offsets, WIDTH, WIDTH % 128 == 0)
         stored = tl.trans(load_runs(codes, step * 128, offsets, WIDTH, WIDTH % 128 == 0))
         factors = tl.load(row_scales + step)[:, None]
-        if GROUP < WIDTH:
-            own_factors = factors * scale_values(tl.load(own + step), SCALE, NATIVE_FP8)
-            other_factors = factors * scale_values(tl.load(other + step), SCALE, NATIVE_FP8)
+        if packing.group < WIDTH:
+            own_factors = factors * scale_values(tl.load(own + step), packing.scale, spec.native_fp8)
+            other_factors = factors * scale_values(tl.load(other + step), packing.scale, spec.native_fp8)
             factors = tl.where(is_other[None, :], other_factors, own_factors)
-        if NATIVE_FP8:
+        if spec.native_fp8:
             product = tl.dot(values, stored)
         else:
             product = tl.dot(e4m3_values(values, False).to(tl.float16), e4m3_values(stored, False).to(tl.float16))
         acc += product * factors
     acc = tl.trans(acc)
-    return acc if GROUP < WIDTH else acc * scale_values(tl.load(scales[:, None]), SCALE, NATIVE_FP8)
+    return acc if packing.group < WIDTH else acc * scale_values(tl.load(scales[:, None]), packing.scale, spec.native_fp8)

@@ -1,0 +1,1 @@
+"""Warp-specialised kernels in Gluon, for sm_90."""

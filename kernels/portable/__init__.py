@@ -1,0 +1,1 @@
+"""Kernels in Triton, for any card from sm_80 and for the interpreter."""

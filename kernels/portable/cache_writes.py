@@ -1,0 +1,66 @@
+"""Finds the slots of new rows, and stores the rows there."""
+
+import triton
+import triton.language as tl
+
+from ..steps.arguments import Cache, Computed, Matrices, PerQuery
+from ..steps.codes import encode_e4m3
+from ..steps.paging import Places, columns_of, scale_addresses, store_field
+from ..steps.queries import Rows, address_of, live, load_rows
+
+
+@triton.jit
+def cache_slots(
+    spec: tl.constexpr, positions: Matrices, offsets: tl.tensor, slots: tl.tensor, rows: tl.tensor,
+    sequences: tl.tensor, tokens: tl.tensor, capacity: tl.tensor,
+) -> None:  # fmt: skip
+    """Of every layer's write to a contiguous cache."""
+    row = tl.program_id(0).to(tl.int64) * spec.rows + tl.arange(0, spec.rows)
+    is_row, batch = row < rows, row // tokens % sequences
+    address = positions.base + batch * positions.by_row + row % tokens * positions.by_column
+    position = tl.load(address, mask=is_row, other=0).to(tl.int64)
+    if offsets is not None:
+        position += tl.load(offsets + row // tokens // sequences, mask=is_row, other=0)
+    if spec.wrap:
+        position = tl.where(position < 0, position + capacity, position)
+    inside = (position >= 0) & (position < capacity)
+    tl.device_assert(inside | ~is_row, "latentc: a position is out of bounds for the cache, which may be full")
+    tl.store(slots + row, tl.where(inside, batch * capacity + position, -1), mask=is_row)
+
+
+@triton.jit
+def write_cache(
+    spec: tl.constexpr, cache: Cache, new_content: Computed, new_rope: Computed, slots: PerQuery, count: tl.tensor,
+    tokens: tl.tensor,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(spec.index_type) * spec.rows + tl.arange(0, spec.rows)
+    head, batch, token = tl.program_id(1).to(spec.index_type), row // tokens, row % tokens
+    slot = tl.load(address_of(slots, Rows(row, row < count, batch, token, head)), mask=row < count, other=-1)
+    stored = (slot >= 0) & (slot < cache.pages * cache.page_size)
+    slot, rows = slot.to(spec.index_type), Rows(row, stored, batch, token, head)
+    places = Places(slot // cache.page_size, slot % cache.page_size, head, stored)
+    content = load_rows(new_content, rows, columns_of(spec, spec.content), spec.content.width)
+    if spec.rope is not None:
+        rope = load_rows(new_rope, rows, columns_of(spec, spec.rope), spec.rope.width)
+        store_field(spec.rope, cache.rope, places, columns_of(spec, spec.rope), rope)
+    if spec.content.groups:
+        content = quantise_content(spec.content, cache, places, content)
+    store_field(spec.content, cache.content, places, columns_of(spec, spec.content), content)
+
+
+@triton.jit
+def quantise_content(field: tl.constexpr, cache: Cache, places: Places, tile: tl.tensor) -> tl.tensor:
+    """Stores the scales and returns the codes, bit for bit as `ir.formats.quantise` gives them."""
+    grouped = tile.to(tl.float32).reshape(tile.shape[0], field.padded_groups, field.padded_group)
+    largest = tl.max(tl.where(grouped != grouped, float("inf"), tl.abs(grouped)), 2)
+    limit = tl.full(largest.shape, 448.0, tl.float32)
+    if field.floors_scale:
+        needed = tl.maximum(tl.div_rn(largest, limit), 1e-4)
+    else:
+        needed = tl.div_rn(tl.maximum(largest, 1e-4), limit)
+    scales = ((needed.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
+    inverse = tl.div_rn(tl.full(largest.shape, 1.0, tl.float32), scales)
+    codes, group = encode_e4m3(grouped * inverse[:, :, None]).reshape(tile.shape), tl.arange(0, field.padded_groups)
+    addresses = scale_addresses(field, cache, places)[:, None] + group[None, :]
+    tl.store(addresses, scales, mask=live(places.stored, group, field.groups))
+    return codes
