@@ -25,7 +25,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 import latentc
-from latentc.hf import CACHE_KEYWORD
+from latentc.integrations.hf import CACHE_KEYWORD
 
 from . import timing
 from .generate import Watch

@@ -19,7 +19,7 @@ from torch import Tensor
 from torch._dynamo.utils import counters
 
 import latentc
-from latentc.hf import CACHE_KEYWORD
+from latentc.integrations.hf import CACHE_KEYWORD
 
 from . import models, timing
 

@@ -20,7 +20,7 @@ import transformers
 from torch import Tensor
 
 import latentc
-from latentc.hf import CACHE_KEYWORD
+from latentc.integrations.hf import CACHE_KEYWORD
 from latentc.passes import fusion
 
 from . import timing

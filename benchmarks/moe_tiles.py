@@ -49,8 +49,8 @@ class KeepingLauncher(CardLauncher):
         super().__init__(torch.device("cuda", 0))
         self.kept: list[tuple[Kernel, Grid, Arguments]] = []
 
-    def _run(self, kernel: Kernel, grid: Grid, arguments: Arguments) -> None:
-        super()._run(kernel, grid, arguments)
+    def run(self, kernel: Kernel, grid: Grid, arguments: Arguments) -> None:
+        super().run(kernel, grid, arguments)
         self.kept.append((kernel, grid, arguments))
 
 
@@ -74,7 +74,7 @@ def job(tokens: int, tiles: list[Tile]) -> timing.Job:
         up, down = tiling(rows, max(16, columns), *rest), tiling(rows, 2 * columns, *rest)
         run_plan(op, Plan(plan_for(tokens * TOP_K, EXPERTS).scanned, up, down), op.empty_outputs(), launcher)
     graphs = {
-        kernel: timing.capture(lambda launch=(kernel, *rest): CardLauncher._run(launcher, *launch))  # type: ignore[misc]
+        kernel: timing.capture(lambda launch=(kernel, *rest): CardLauncher.run(launcher, *launch))  # type: ignore[misc]
         for kernel, *rest in launcher.kept
     }
     yield

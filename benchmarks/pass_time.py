@@ -9,9 +9,9 @@ import torch
 import transformers
 from torch import fx
 
-from latentc import weightless
+from latentc.driver.retrace import retrace
+from latentc.integrations import weightless
 from latentc.passes import PIPELINE, run_passes
-from latentc.retrace import retrace
 
 
 def traced_step(layers: int) -> fx.Graph:

@@ -11,7 +11,7 @@ import torch
 
 from latentc.ir import Project
 from latentc.kernels.launchers import CardLauncher, TooLarge
-from latentc.lowering.project import Tile, run_tiles
+from latentc.lowering.project import ProjectTile, run_tiles
 
 from . import timing
 
@@ -22,8 +22,10 @@ SHAPES = [
     (4, 1536, (24576, 8192)), (8, 16384, (7168,)), (8, 7168, (18432, 18432)), (8, 18432, (7168,)),
 ]  # fmt: skip
 TILES = [
-    Tile(16, 4, 128, 4, 4), Tile(16, 4, 64, 4, 6), Tile(16, 8, 64, 8, 5), Tile(16, 1, 256, 2, 5), Tile(32, 4, 64, 4, 5),
-    Tile(32, 1, 256, 4, 4), Tile(64, 1, 128, 4, 5), Tile(64, 1, 256, 4, 4), Tile(64, 1, 128, 4, 3),
+    ProjectTile(*tile) for tile in [
+        (16, 4, 128, 4, 4), (16, 4, 64, 4, 6), (16, 8, 64, 8, 5), (16, 1, 256, 2, 5), (32, 4, 64, 4, 5),
+        (32, 1, 256, 4, 4), (64, 1, 128, 4, 5), (64, 1, 256, 4, 4), (64, 1, 128, 4, 3),
+    ]
 ]  # fmt: skip
 
 
@@ -39,14 +41,14 @@ def main() -> None:
         rows, *weights = (torch.randn(n, width, device="cuda", dtype=torch.bfloat16) for n in (tokens, *outputs))
         return Project(rows=rows, weights=weights)
 
-    def run(tile: Tile, op: Project) -> list[torch.Tensor]:
+    def run(tile: ProjectTile, op: Project) -> list[torch.Tensor]:
         outs = op.empty_outputs()
         run_tiles(op, tile, outs, launcher)
         return outs
 
     ops = [drawn(*shape) for shape in SHAPES]
 
-    def check(tile: Tile) -> list[bool]:
+    def check(tile: ProjectTile) -> list[bool]:
         fits = []
         for op in ops:
             try:

@@ -17,7 +17,7 @@ import torch
 import transformers
 
 import latentc
-from latentc.hf import CACHE_KEYWORD
+from latentc.integrations.hf import CACHE_KEYWORD
 from latentc.runtime import AttentionBuilder, Batch, Replay
 
 from . import models, timing

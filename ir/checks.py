@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from .torch_internals import process_group_named
+
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INTEGERS = (torch.int32, torch.int64)
 
@@ -45,6 +47,13 @@ def expect_nonzero(what: str, size: Any) -> None:
 def expect_together(**tensors: Tensor | None) -> None:
     if len({tensor is None for tensor in tensors.values()}) > 1:
         raise ValueError(f"{' and '.join(tensors)} must be given together")
+
+
+def expect_group(name: str) -> Any:
+    try:
+        return process_group_named(name)
+    except (RuntimeError, ValueError):
+        raise ValueError(f"no process group is named {name!r}; pass mesh.get_group().group_name") from None
 
 
 def expect_one_of(name: str, value: str, valid: Collection[str]) -> None:

@@ -1,10 +1,10 @@
 """Advancing many scalar counters at once."""
 
-import torch
 from torch import Tensor
 
 from .checks import INTEGERS, expect
 from .op import Op, define
+from .torch_internals import add_to_each
 
 
 @define
@@ -26,4 +26,4 @@ class AdvanceCounters(Op):
             expect("counters", counter, (), INTEGERS)
 
     def reference(self) -> None:
-        torch.ops.aten._foreach_add_.Scalar(self.counters, self.step)
+        add_to_each(self.counters, self.step)

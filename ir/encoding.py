@@ -10,8 +10,6 @@ from . import formats
 from .checks import FLOATS, expect, expect_one_of
 from .op import Op, define
 
-_EIGHT_BIT = (formats.FP8_ROW, formats.FP8_PAGE)
-
 
 @define
 class EncodeRows(Op):
@@ -25,7 +23,7 @@ class EncodeRows(Op):
     cache_format: str
 
     def check(self) -> None:
-        expect_one_of("cache_format", self.cache_format, _EIGHT_BIT)
+        expect_one_of("cache_format", self.cache_format, formats.eight_bit_formats())
         expect("latent", self.latent, ("batch", "tokens", "width"), FLOATS)
         expect("rope", self.rope, (*self.latent.shape[:2], "width"), FLOATS)
 
@@ -56,7 +54,7 @@ class DecodePages(Op):
     cache_format: str
 
     def check(self) -> None:
-        expect_one_of("cache_format", self.cache_format, _EIGHT_BIT)
+        expect_one_of("cache_format", self.cache_format, formats.eight_bit_formats())
         formats.check_cache("pages", self.pages, self.cache_format, (self.width,))
 
     def empty_outputs(self) -> Tensor:

@@ -50,6 +50,10 @@ def expect_format(cache_format: str, valid: Collection[str] = FORMATS) -> None:
     expect_one_of("cache_format", cache_format, valid)
 
 
+def eight_bit_formats() -> list[str]:
+    return [name for name, each in FORMATS.items() if each.is_8_bit]
+
+
 def attention_formats() -> list[str]:
     return [name for name, each in FORMATS.items() if not each.scales_after_page]
 
@@ -64,6 +68,12 @@ def is_impossible_scale(scales: Tensor) -> Tensor:
     # The write gives huge or infinite values a power of two.
     has_fraction = scales.view(torch.int32) & 0x7FFFFF != 0
     return ~(scales >= 0) | (scales > 2.0**63) & has_fraction
+
+
+def blame_scale(scale: float, cache_format: str) -> str:
+    other = FORMATS[cache_format].lookalike
+    hint = other and f". If its scales are exponent bytes, it is {other[1]} ({other[0]!r}), which is not supported"
+    return f"the cache holds the scale {scale:.3g}, which is impossible in {cache_format}{hint or ''}"
 
 
 def latent_bytes(cache_format: str, width: int) -> int:
@@ -88,7 +98,11 @@ def check_cache(name: str, cache: Tensor, cache_format: str, row: tuple[Any, ...
         raise ValueError(f"{cache_format} stores rows shared by all heads, whose width is a multiple of 4")
     expect(name, cache, ("pages", "page size", latent_bytes(cache_format, row[0])), [torch.uint8])
     _check_byte_strides(name, cache, 4)
-    if FORMATS[cache_format].scales_after_page and differs(cache.shape[1], 1) and differs(cache.stride(1), cache.shape[2]):
+    if (
+        FORMATS[cache_format].scales_after_page
+        and differs(cache.shape[1], 1)
+        and differs(cache.stride(1), cache.shape[2])
+    ):
         raise ValueError(f"each page of {name} must be contiguous in the {cache_format} format")
 
 

@@ -7,11 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .checks import FLOATS, INTEGERS, expect, expect_one_of, expect_together
-from .collectives import Ranks
-from .moe_exchange import run_across_ranks
+from .checks import FLOATS, INTEGERS, expect, expect_group, expect_one_of, expect_together
 from .op import Op, added, define
-from .policy import ALL_TO_ALL, METHODS, Batch, choose_method
 from .weights import Weight, check_products
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -20,6 +17,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,
 }
+ALL_GATHER, ALL_TO_ALL = "all_gather", "all_to_all"
+METHODS = ("auto", ALL_GATHER, ALL_TO_ALL)
 SHARDINGS = ("experts", "partial", "replicated")
 Matrices = tuple[Weight, Weight, Weight]
 
@@ -144,7 +143,7 @@ class Moe(Op):
             if self.split_tokens or self.shared_partial or self.method != "auto":
                 raise ValueError("split_tokens, shared_partial and method need a group")
             return
-        Ranks.named(self.group)
+        expect_group(self.group)
         if self.method == ALL_TO_ALL and self.sharding != "experts":
             raise ValueError('the all-to-all sends tokens to whole experts, so it needs sharding="experts"')
         if self.split_tokens and self.shared_partial:
@@ -157,9 +156,7 @@ class Moe(Op):
         return self.hidden.new_empty(self.hidden.shape)
 
     def reference(self) -> Tensor:
-        return run_across_ranks(self, Moe.reference) if self.group else self._on_one_rank()
-
-    def _on_one_rank(self) -> Tensor:
+        """Of one rank's experts. `lowering/distributed/experts.py` calls it around the exchange."""
         accumulator = torch.promote_types(self.hidden.dtype, torch.float32)
         total = torch.zeros(self.hidden.shape, dtype=accumulator, device=self.device)
         for expert in self.expert_ids.unique().tolist():
@@ -199,17 +196,7 @@ class ReduceIfNeeded(Op):
     def check(self) -> None:
         expect("routed", self.routed, ("tokens", "hidden size"), FLOATS)
         expect("shared", self.shared, self.routed.shape, [self.routed.dtype])
-        Ranks.named(self.group)
+        expect_group(self.group)
 
     def empty_outputs(self) -> Tensor:
         return self.routed.new_empty(self.routed.shape)
-
-    def reference(self) -> Tensor:
-        ranks, out = Ranks.named(self.group), self.empty_outputs()
-        batch = Batch(self.routed.shape[0], self.top_k, partial_shared=self.shared is not None)
-        if choose_method(batch, ranks) == ALL_TO_ALL:
-            return (
-                out.copy_(self.routed) if self.shared is None else ranks.sum_(out.copy_(self.shared)).add_(self.routed)
-            )
-        out.copy_(self.routed)
-        return ranks.sum_(out if self.shared is None else out.add_(self.shared))

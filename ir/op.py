@@ -35,8 +35,6 @@ class Op:
     counted_as: ClassVar[str | None] = None  # the name in `Report.ops`; helper ops have none
     overload: ClassVar[Any]
     parameters: ClassVar[tuple[str, ...]]
-    # The lowering installs itself here, because the IR must not import it.
-    execute: ClassVar[Callable[[Any], Any]] = lambda op: op.reference()
 
     kernels: str = "auto"
     checked: bool = False
@@ -53,6 +51,12 @@ class Op:
 
     def reference(self) -> Any:
         raise NotImplementedError
+
+    @classmethod
+    def called_with(cls, *arguments: Any, **named: Any) -> "Op":
+        op = cls(**dict(zip(cls.parameters, arguments, strict=False)), **named)
+        op.validate()
+        return op
 
     def tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
@@ -74,6 +78,27 @@ class Op:
             raise ValueError(f"{self.name}: {error}") from None
 
 
+@dataclasses.dataclass
+class Executor:
+    """Runs the calls of one op."""
+
+    kind: type[Op]
+    execute: Callable[[Any], Any]
+
+    def __call__(self, *arguments: Any) -> Any:
+        op = self.kind.called_with(*arguments)
+        device = op.device.type
+        if op.checked or device == "cpu":
+            try:
+                op.check_values()
+            except ValueError as error:
+                raise ValueError(f"{op.name}: {error}") from None
+        with torch.no_grad(), torch.autocast(device, enabled=False):
+            return self.execute(op)
+
+
+# Each call looks its op up here. It finds the reference, unless a lowering has been registered.
+EXECUTORS: dict[type[Op], Executor] = {}
 OpT = TypeVar("OpT", bound=Op)
 
 
@@ -99,28 +124,14 @@ def define(cls: type[OpT]) -> type[OpT]:
     )
     cls.parameters = tuple(field.name for field in fields)
 
-    def called_with(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Op:
-        op = cls(**dict(zip(cls.parameters, args, strict=False)), **kwargs)
-        op.validate()
-        return op
+    EXECUTORS[cls] = Executor(cls, lambda op: op.reference())
 
-    def run(*args: Any, **kwargs: Any) -> Any:
-        op = called_with(args, kwargs)
-        device = op.device.type
-        if op.checked or device == "cpu":
-            try:
-                op.check_values()
-            except ValueError as error:
-                raise ValueError(f"{cls.name}: {error}") from None
-        with torch.no_grad(), torch.autocast(device, enabled=False):
-            return cls.execute(op)
-
-    def infer(*args: Any, **kwargs: Any) -> Any:
-        return called_with(args, kwargs).empty_outputs()
+    def infer(*arguments: Any, **named: Any) -> Any:
+        return cls.called_with(*arguments, **named).empty_outputs()
 
     schema = ", ".join(_declaration(field, cls.mutates) for field in fields)
     _LIBRARY.define(f"{cls.name}({schema}) -> {cls.returns}", tags=(torch.Tag.needs_exact_strides,))
-    _LIBRARY.impl(cls.name, run, "CompositeExplicitAutograd")
+    _LIBRARY.impl(cls.name, lambda *arguments: EXECUTORS[cls](*arguments), "CompositeExplicitAutograd")
     torch.library.register_fake(f"latentc::{cls.name}", infer, lib=_LIBRARY)
     cls.overload = getattr(torch.ops.latentc, cls.name).default
     _CLASSES[cls.overload] = cls

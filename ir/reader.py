@@ -141,11 +141,7 @@ class Reader(Op):
                 # Rows that nobody sees may hold anything.
                 seen = self.visibility(queries, keys)[0].any(1).sum_to_size(keys.shape) > 0
                 if (found := scales[impossible & seen[..., None]]).numel():
-                    name, layout = formats.FORMATS[self.cache_format].lookalike
-                    raise ValueError(
-                        f"the cache holds the scale {float(found[0]):.3g}, which is impossible in {self.cache_format}. "
-                        f"If its scales are exponent bytes, it is {layout} ({name!r}), which is not supported"
-                    )
+                    raise ValueError(formats.blame_scale(float(found[0]), self.cache_format))
 
     def keys_to_read(self, sequence: Queries) -> Iterator[tuple[Queries, Tensor]]:
         """Blocks of the queries, each with keys `[queries or 1, n]` that include all that it sees."""

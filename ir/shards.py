@@ -6,9 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .attention import apply_sinks
-from .checks import FLOATS, INTEGERS, expect
-from .collectives import Ranks, pack, unpack
+from .checks import FLOATS, INTEGERS, expect, expect_group
 from .op import Op, arguments, define
 
 
@@ -70,8 +68,8 @@ class _AcrossRanks(Op):
     group: str
 
     @property
-    def ranks(self) -> Ranks:
-        return Ranks.named(self.group)
+    def rank_count(self) -> int:
+        return expect_group(self.group).size()
 
 
 @define
@@ -95,7 +93,7 @@ class GatherShards(_AcrossRanks):
 
     @property
     def keys(self) -> Any:
-        return self.latent.shape[1] * self.ranks.size if self.shift is None else self.width
+        return self.latent.shape[1] * self.rank_count if self.shift is None else self.width
 
     def check(self) -> None:
         if self.latent.ndim < 3 or self.rope.ndim < 3:
@@ -110,20 +108,6 @@ class GatherShards(_AcrossRanks):
         return tuple(
             field.new_empty((field.shape[0], self.keys, *field.shape[2:])) for field in (self.latent, self.rope)
         )
-
-    def reference(self) -> tuple[Tensor, ...]:
-        sequences, rows = self.latent.shape[:2]
-        fields = [field.flatten(2).flatten(0, 1) for field in (self.latent, self.rope)]
-        gathered = self.ranks.gather(pack(*fields).unflatten(0, (sequences, rows // self.interleave, self.interleave)))
-        joined = gathered.movedim(0, 2).flatten(1, 3)
-        if self.shift is not None:
-            positions = torch.arange(self.width, device=self.device) - self.shift[:, None]
-            inside = positions.clamp(0, joined.shape[1] - 1)
-            joined = joined.take_along_dim(inside[..., None].long(), 1).masked_fill_(
-                (positions != inside)[..., None], 0
-            )
-        results = zip(unpack(joined.flatten(0, 1), *fields), (self.latent, self.rope), strict=True)
-        return tuple(result.view(sequences, self.keys, *field.shape[2:]) for result, field in results)
 
 
 @define
@@ -140,10 +124,7 @@ class GatherHeads(_AcrossRanks):
 
     def empty_outputs(self) -> Tensor:
         batch, queries, heads, width = self.q.shape
-        return self.q.new_empty((batch, queries, heads * self.ranks.size, width))
-
-    def reference(self) -> Tensor:
-        return self.empty_outputs().copy_(self.ranks.gather(self.q).movedim(0, 2).flatten(2, 3))
+        return self.q.new_empty((batch, queries, heads * self.rank_count, width))
 
 
 @define
@@ -163,27 +144,15 @@ class MergeShards(_AcrossRanks):
 
     @property
     def heads(self) -> Any:
-        return self.out.shape[2] // (self.ranks.size if self.own_heads else 1)
+        return self.out.shape[2] // (self.rank_count if self.own_heads else 1)
 
     def check(self) -> None:
         expect("out", self.out, ("batch", "queries", "heads", "width"), FLOATS)
         expect("lse", self.lse, self.out.shape[:3], FLOATS)
-        if self.own_heads and isinstance(self.out.shape[2], int) and self.out.shape[2] % self.ranks.size:
-            raise ValueError(f"{self.out.shape[2]} heads do not divide among {self.ranks.size} ranks")
+        if self.own_heads and isinstance(self.out.shape[2], int) and self.out.shape[2] % self.rank_count:
+            raise ValueError(f"{self.out.shape[2]} heads do not divide among {self.rank_count} ranks")
         expect("sinks", self.sinks, (self.heads,), FLOATS)
 
     def empty_outputs(self) -> tuple[Tensor, Tensor]:
         rows = *self.out.shape[:2], self.heads
         return self.out.new_empty((*rows, self.out.shape[3])), self.lse.new_empty(rows)
-
-    def reference(self) -> tuple[Tensor, Tensor]:
-        (out, lse), ranks = self.empty_outputs(), self.ranks
-        fields = self.out.flatten(0, 2), self.lse.reshape(-1, 1)
-        packed = pack(*fields).unflatten(0, self.lse.shape)
-        if self.own_heads:
-            parts = ranks.transpose(packed.unflatten(2, (ranks.size, self.heads)).movedim(2, 0))
-        else:
-            parts = ranks.gather(packed)
-        outs, lses = unpack(parts.flatten(0, 3), *fields)
-        merged, total = merge_ranks(outs.view(ranks.size, *out.shape), lses.view(ranks.size, *lse.shape))
-        return out.copy_(merged if self.sinks is None else apply_sinks(merged, total, self.sinks)), lse.copy_(total)

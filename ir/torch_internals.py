@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -18,7 +17,7 @@ from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch._library.fake_class_registry import FakeScriptObject
 from torch._subclasses.fake_tensor import FakeTensor, is_fake, maybe_get_fake_mode
 from torch.fx.experimental import proxy_tensor
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils._sympy.functions import FloorDiv, Max, Min, Mod, PythonMod
 
@@ -37,7 +36,9 @@ __all__ = [
 
 CHECKPOINT = tag_activation_checkpoint
 ENTER_AUTOCAST, EXIT_AUTOCAST = torch.amp._enter_autocast, torch.amp._exit_autocast
-GET_DATA = torch._C._autograd._get_data_attr  # Dynamo's spelling of `.data`
+# Dynamo's spelling of `.data`.
+GET_DATA = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
+add_to_each, scaled_product = torch.ops.aten._foreach_add_.Scalar, torch._scaled_mm
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
 # The calls with which Dynamo enters and leaves a `vmap`.
 VMAP_STATE = (
@@ -168,6 +169,18 @@ def real_tensors() -> Iterator[None]:
         yield
 
 
+def observing_ops(observe: Callable[..., None]) -> Any:
+    """In this block, `observe` gets each ATen op, its arguments and keywords, its result, and whether it writes."""
+
+    class Observer(TorchDispatchMode):
+        def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            result = op(*args, **(kwargs or {}))
+            observe(op, args, kwargs or {}, result, op._schema.is_mutable)
+            return result
+
+    return Observer()
+
+
 def is_distributed(value: Any) -> bool:
     """Whether this is a DTensor, or the stand-in that Dynamo traces for an object such as a mesh."""
     dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
@@ -246,19 +259,18 @@ def keep_in_memory() -> Any:
     return inductor_prims.force_stride_order
 
 
-def settle_triton_cache(device: torch.device) -> None:
-    """Sets Triton's folder and assembler as Inductor does, process-wide, if and when it first builds a kernel itself.
-
-    Left to it, they would differ between a cold process and one that hits its caches, which would then miss Triton's.
-    """
+def triton_folder(card: int) -> str:
+    """Where Inductor has Triton keep its binaries. It tells Triton only once it builds a kernel itself."""
     from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
 
-    settle_assembler()
-    os.environ.setdefault("TRITON_CACHE_DIR", triton_cache_dir(device.index or 0))
+    return triton_cache_dir(card)
 
 
 def settle_assembler() -> None:
-    """Points Triton at torch's own ptxas, if torch has one and the user has named none."""
+    """Points Triton at torch's own ptxas, if torch has one and the user has named none.
+
+    Inductor does so if and when it builds a kernel, so a process that hits Inductor's caches would miss Triton's.
+    """
     from torch._inductor.runtime.compile_tasks import _set_triton_ptxas_path
 
     _set_triton_ptxas_path()

@@ -1,29 +1,63 @@
-"""Triton's cache of binaries, made to survive damaged files and a folder that cannot be written."""
+"""Triton's cache of binaries, made to survive damaged files and a folder that cannot be written, for our kernels."""
 
 import atexit
+import contextlib
+import contextvars
 import functools
 import hashlib
 import json
 import shutil
 import tempfile
+import threading
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from triton import knobs
-from triton.runtime.cache import FileCacheManager
+from ..ir.torch_internals import triton_folder
+from .triton_internals import FileCacheManager, knobs
 
 _DIGEST = ".sha256"
+_card: contextvars.ContextVar[int | None] = contextvars.ContextVar("latentc_building_for", default=None)
+_users: list[int] = []
+_lock = threading.Lock()
+
+
+@contextlib.contextmanager
+def in_use(card: int = 0) -> Iterator[None]:
+    """For what this thread builds in the block. A manager that the user has set stays.
+
+    Triton has no setting for one kernel, so other threads meet `_manager` meanwhile, which gives them Triton's own.
+    """
+    with _lock:
+        _users.append(card)
+        if knobs.cache.manager_class is None:
+            knobs.cache.manager_class = _manager
+    outer = _card.set(card)
+    try:
+        yield
+    finally:
+        _card.reset(outer)
+        with _lock:
+            _users.pop()
+            if not _users and knobs.cache.manager_class is _manager:
+                del knobs.cache.manager_class
+
+
+def _manager(key: str, override: bool = False, dump: bool = False) -> Any:
+    card = _card.get()
+    return FileCacheManager(key, override, dump) if card is None or override or dump else BinaryCache(key, card)
 
 
 class BinaryCache(FileCacheManager):
     """One entry. Triton renames each file into place, so concurrent processes need no lock."""
 
-    def __init__(self, key: str, override: bool = False, dump: bool = False) -> None:
+    def __init__(self, key: str, card: int) -> None:
+        self.key, self._folder = key, triton_folder(card)
         try:
-            super().__init__(key, override, dump)
+            self._open(Path(self._folder))
         except OSError as error:
-            self._move(error)
+            self._open(_temporary_folder(self._folder, error.strerror))
 
     def has_file(self, filename: str) -> bool:
         return _is_whole(Path(self.cache_dir, filename))
@@ -40,7 +74,7 @@ class BinaryCache(FileCacheManager):
         try:
             return self._put(content, filename)
         except OSError as error:
-            self._move(error)
+            self._open(_temporary_folder(self._folder, error.strerror))
             return self._put(content, filename)
 
     def _put(self, content: bytes, filename: str) -> str:
@@ -48,16 +82,9 @@ class BinaryCache(FileCacheManager):
             super().put(_digest(content), filename + _DIGEST)
         return super().put(content, filename)
 
-    def _move(self, error: OSError) -> None:
-        folder = _temporary_folder(knobs.cache.dir, error.strerror) / self.key
-        folder.mkdir(parents=True, exist_ok=True)
-        self.cache_dir, self.lock_path = str(folder), str(folder / "lock")
-
-
-def install() -> None:
-    """For the whole process, as Triton has no setting per kernel. A manager that the user has set stays."""
-    if knobs.cache.manager_class is None:
-        knobs.cache.manager_class = BinaryCache
+    def _open(self, folder: Path) -> None:
+        (folder / self.key).mkdir(parents=True, exist_ok=True)
+        self.cache_dir, self.lock_path = str(folder / self.key), str(folder / self.key / "lock")
 
 
 def _digest(content: bytes) -> bytes:

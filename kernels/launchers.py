@@ -1,8 +1,10 @@
 """Ways to run a generated kernel: on a card, in Triton's interpreter, or only as far as its source or binary."""
 
+import contextlib
 import dataclasses
 import functools
 import warnings
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +17,8 @@ from .targets import INTERPRETER, Target, target_of
 
 Arguments = dict[str, Any]
 Grid = tuple[int, ...]
+# Launches a kernel again, on arguments that Triton would specialise alike.
+Relaunch = Callable[..., Any]
 
 
 class TooLarge(RuntimeError):
@@ -33,27 +37,29 @@ def strided(name: str, tensor: Tensor | None, axes: str) -> Arguments:
     return {name: tensor} | {f"{name}_stride_{axis}": 0 if size == 1 else step for axis, size, step in strides}
 
 
+def span_of(tensor: Tensor) -> int:
+    """The elements from its first to its last."""
+    return tensor.numel() and 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+
+
 def needs_wide_offsets(arguments: Arguments) -> bool:
     """Whether some element lies 2^31 or more places from the start of its tensor."""
-    return any(
-        # The first test is quick, and rules out nearly every tensor.
-        value.untyped_storage().nbytes() >= 1 << 31
-        and sum((size - 1) * step for size, step in zip(value.shape, value.stride(), strict=True)) >= 1 << 31
-        for value in arguments.values()
-        if isinstance(value, Tensor)
-    )
+    # The first test is quick, and rules out nearly every tensor.
+    tensors = (value for value in arguments.values() if isinstance(value, Tensor))
+    return any(tensor.untyped_storage().nbytes() >= 1 << 31 and span_of(tensor) > 1 << 31 for tensor in tensors)
 
 
 class Launcher:
     target: Target
+    on_device: Callable[[], Any] = contextlib.nullcontext
 
     def launch(self, spec: Spec, grid: Grid, arguments: Arguments) -> None:
         if self.target.overlaps_launches and not spec.gluon:
             spec = _overlapping(spec)
         if all(grid):
-            self._run(generate(spec, tuple(arguments)), grid, arguments)
+            self.run(generate(spec, tuple(arguments)), grid, arguments)
 
-    def _run(self, kernel: Kernel, grid: Grid, arguments: Arguments) -> None:
+    def run(self, kernel: Kernel, grid: Grid, arguments: Arguments) -> Relaunch | None:
         raise NotImplementedError
 
 
@@ -64,17 +70,15 @@ def _overlapping(spec: Spec) -> Spec:
 
 class CardLauncher(Launcher):
     def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.target = target_of(device)
+        self.target, self.on_device = target_of(device), functools.partial(torch.cuda.device, device.index)
+        self._index = device.index
         self._refused: dict[Kernel, type[RuntimeError]] = {}
-        binary_cache.install()
 
-    def _run(self, kernel: Kernel, grid: Grid, arguments: Arguments) -> None:
+    def run(self, kernel: Kernel, grid: Grid, arguments: Arguments) -> Relaunch:
         if kernel not in self._refused:
             try:
-                with torch.cuda.device(self.device):
-                    kernel.function[grid](*arguments.values(), **kernel.options)
-                return
+                with self.on_device(), binary_cache.in_use(self._index):
+                    return kernel.function[grid](*arguments.values(), **kernel.options)[(*grid, 1, 1)]
             except triton_internals.OutOfResources:
                 self._refused[kernel] = TooLarge
             except triton_internals.BUILD_ERRORS as error:
@@ -95,8 +99,10 @@ class InterpretingLauncher(Launcher):
     def __init__(self, target: Target = INTERPRETER) -> None:
         self.target = target
 
-    def _run(self, kernel: Kernel, grid: Grid, arguments: Arguments) -> None:
+    def run(self, kernel: Kernel, grid: Grid, arguments: Arguments) -> Relaunch:
+        names = list(arguments)
         triton_internals.interpret(kernel.function, grid, arguments)
+        return lambda *values: self.run(kernel, grid, dict(zip(names, values, strict=True)))
 
 
 class Launch(NamedTuple):
@@ -111,7 +117,7 @@ class RecordingLauncher(Launcher):
         self.target = target
         self.launches: list[Launch] = []
 
-    def _run(self, kernel: Kernel, grid: Grid, arguments: Arguments) -> None:
+    def run(self, kernel: Kernel, grid: Grid, arguments: Arguments) -> None:
         self.launches.append(Launch(kernel, grid))
 
 
@@ -121,11 +127,11 @@ class CrossCompiler(RecordingLauncher):
     def __init__(self, target: Target) -> None:
         super().__init__(target)
         self.binaries: list[Any] = []
-        binary_cache.install()
 
-    def _run(self, kernel: Kernel, grid: Grid, arguments: Arguments) -> None:
-        binary = triton_internals.cross_compile(kernel.function, self.target.arch, arguments, kernel.options)
+    def run(self, kernel: Kernel, grid: Grid, arguments: Arguments) -> None:
+        with binary_cache.in_use():
+            binary = triton_internals.cross_compile(kernel.function, self.target.arch, arguments, kernel.options)
         if binary.metadata.shared > self.target.shared_bytes:
             raise TooLarge(kernel.identifier)
         self.binaries.append(binary)
-        super()._run(kernel, grid, arguments)
+        super().run(kernel, grid, arguments)

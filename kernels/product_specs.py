@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from .specs import ComputeSpec, Packing, Spec, padded
+from .specs import ComputeSpec, Spec, WeightLayout, padded
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +31,7 @@ class PackedProjectSpec(ProductSpec):
     kernel = "packed_project"
     vectorised = ("rows", "weight", "weight_scales", "weight_out")
 
-    packing: Packing
+    packing: WeightLayout
     weights: int
     width: int
     aligned: bool  # whether every weight's number of outputs is a multiple of 16
@@ -50,7 +50,7 @@ class ProjectHeadsSpec(ProductSpec):
 class PackedHeadsSpec(ProjectHeadsSpec):
     kernel = "packed_heads"
 
-    packing: Packing
+    packing: WeightLayout
     transposed: bool
 
     @property
@@ -89,7 +89,7 @@ class ExpertKind:
     inputs: int  # of each part
     parts: int = 1  # into how many terms it is cut
     limit: float | None = None
-    packing: Packing | None = None
+    packing: WeightLayout | None = None
     # In bytes, of the rows of gate's and up's codes, scales and factors. Triton loses it between the two.
     alignments: tuple[int, ...] = ()
 

@@ -33,7 +33,9 @@ class Kernel:
         """The entry after all that it calls. This runs by itself."""
         parts = _needed_by(self.entry)
         imports = dict.fromkeys([*_IMPORTS.splitlines(), *(line for part in parts for line in part.imports)])
-        return "\n\n\n".join([f"{_wrap(repr(self.spec), '# ')}\n" + "\n".join(imports), *(p.text for p in parts), self.entry])
+        return "\n\n\n".join(
+            [f"{_wrap(repr(self.spec), '# ')}\n" + "\n".join(imports), *(p.text for p in parts), self.entry]
+        )
 
     @functools.cached_property
     def identifier(self) -> str:
@@ -78,7 +80,9 @@ def generate(spec: Spec, parameters: tuple[str, ...]) -> Kernel:
         textwrap.indent(_call("kernel", arguments, 0), "    "),
     ]
     hooks = [f"@triton.jit\ndef {h.name}({h.parameters}):\n    " + "\n    ".join(h.lines) for h in spec.hooks]
-    return Kernel(spec, "\n\n\n".join(["\n".join([f"kernel = {spec.kernel}", *types.values()]), *hooks, "\n".join(entry)]) + "\n")
+    return Kernel(
+        spec, "\n\n\n".join(["\n".join([f"kernel = {spec.kernel}", *types.values()]), *hooks, "\n".join(entry)]) + "\n"
+    )
 
 
 def _constant(value: Any, read: Collection[str], types: dict[str, str]) -> str:
@@ -103,7 +107,9 @@ def _packed(name: str, kind: Any, given: Collection[str]) -> str:
     if not fields:
         return name if name in given else "None"
     parts = {name + "_" + re.sub("^by_(.).*", r"stride_\1", field): inner for field, inner in list(fields.items())[1:]}
-    return _call(kind.__name__, [_packed(name, None, given), *(_packed(part, inner, given) for part, inner in parts.items())])
+    return _call(
+        kind.__name__, [_packed(name, None, given), *(_packed(part, inner, given) for part, inner in parts.items())]
+    )
 
 
 def _call(function: str, arguments: list[str], room: int = _WIDTH - 16) -> str:
@@ -128,7 +134,9 @@ def _definitions() -> dict[str, _Definition]:
         imports = [ast.unparse(node) for node in body if isinstance(node, (ast.Import, ast.ImportFrom))]
         outer = [line.replace("from ..triton_", f"from {__package__}.triton_") for line in imports]
         for node, before in zip(body[1:], body, strict=False):
-            if name := getattr(node.targets[0] if isinstance(node, ast.Assign) else node, "id", getattr(node, "name", "")):
+            if name := getattr(
+                node.targets[0] if isinstance(node, ast.Assign) else node, "id", getattr(node, "name", "")
+            ):
                 text = "\n".join(lines[before.end_lineno : node.end_lineno]).strip()
                 module = f"{__package__}.{path.parent.name}.{path.stem}"
                 found[name] = _Definition(module, text, tuple(line for line in outer if "from ." not in line))
@@ -144,7 +152,9 @@ def _names_in(text: str) -> Iterable[str]:
     return dict.fromkeys(node.id for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Name))
 
 
-def _needed_by(text: str, found: dict[str, _Definition] | None = None, seen: set[str] | None = None) -> list[_Definition]:
+def _needed_by(
+    text: str, found: dict[str, _Definition] | None = None, seen: set[str] | None = None
+) -> list[_Definition]:
     """Each definition comes after those that it names."""
     found, seen = {} if found is None else found, set() if seen is None else seen
     for name in _names_in(text):

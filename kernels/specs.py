@@ -78,7 +78,7 @@ class Field:
 
 
 @dataclass(frozen=True)
-class Packing:
+class WeightLayout:
     """How a weight is stored. The defaults are those of one that is not packed."""
 
     code: str = "float"  # or "e4m3", "int4", "e2m1"
@@ -217,7 +217,7 @@ class ExpandSpec(ComputeSpec):
     width: int
     depth: int  # latent values per step of the product
     paging: Paging
-    packing: Packing
+    packing: WeightLayout
 
 
 @dataclass(frozen=True, kw_only=True)

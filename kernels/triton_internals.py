@@ -16,17 +16,18 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
+from triton import knobs
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia import compiler as nvidia
 from triton.compiler import ASTSource, make_backend
 from triton.errors import TritonError
 from triton.runtime import interpreter
-from triton.runtime.cache import get_cache_manager
+from triton.runtime.cache import FileCacheManager, get_cache_manager
 from triton.runtime.errors import OutOfResources
 from triton.runtime.jit import JITFunction, create_function_from_signature
 from triton.tools import tensor_descriptor
 
-__all__ = ["OutOfResources"]
+__all__ = ["FileCacheManager", "OutOfResources", "knobs"]
 
 # A failed compiler pass is a plain RuntimeError.
 BUILD_ERRORS = (TritonError, RuntimeError)
@@ -87,6 +88,13 @@ def tile_descriptor(
 
     layout = NVMMASharedLayout(min(128, 2 * tile[1]), 16, rank=2)
     return TensorDescriptor(base, list(shape), [row_stride, 1], list(tile), layout)
+
+
+def with_base(descriptor: Any, base: torch.Tensor | None) -> Any:
+    """A copy, without the checks that the original has passed."""
+    copy = object.__new__(type(descriptor))
+    vars(copy).update(vars(descriptor), base=base)
+    return copy
 
 
 def cross_compile(function: Any, arch: int, arguments: dict[str, Any], options: dict[str, Any]) -> Any:
@@ -164,7 +172,7 @@ def _mended_interpreter(tensors: list[torch.Tensor]) -> Iterator[None]:
     builder = interpreter.InterpreterBuilder
     cast, dot = builder.cast_impl, builder.create_dot
     load, store, atomic = builder.create_masked_load, builder.create_masked_store, builder.create_atomic_rmw
-    patch_language = interpreter._patch_lang
+    patch_language, to_tensor = interpreter._patch_lang, interpreter.interpreter_semantic.to_tensor
     extents = np.array([_extent(tensor) for tensor in tensors if tensor.numel()], np.uint64).reshape(-1, 2)
 
     def exact_cast(self: Any, source: Any, kind: Any) -> Any:
@@ -200,6 +208,12 @@ def _mended_interpreter(tensors: list[torch.Tensor]) -> Iterator[None]:
         interpreter._patch_lang_core(tl.core, scope)
         return scope
 
+    def assigned(value: Any, *args: Any, **kwargs: Any) -> Any:
+        # On a card, an assignment makes tensors of the numbers inside a tuple too.
+        if not isinstance(value, tuple):
+            return to_tensor(value, *args, **kwargs)
+        return getattr(value, "_make", tuple)(assigned(each, *args, **kwargs) for each in value)
+
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         return _rewritten(self.fn)(*args, **kwargs)
 
@@ -213,6 +227,7 @@ def _mended_interpreter(tensors: list[torch.Tensor]) -> Iterator[None]:
             create_atomic_rmw=checked(atomic, 1, 3),
         ),
         mock.patch.object(interpreter, "_patch_lang", patch_language_for_loops),
+        mock.patch.object(interpreter.interpreter_semantic, "to_tensor", assigned),
         mock.patch.object(JITFunction, "__call__", call),
     ):
         yield

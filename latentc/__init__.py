@@ -5,17 +5,18 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from . import backend, compat, runtime
-from .backend import DeclinedError, DeclinedWarning
-from .checkpoints.errors import ModelError
-from .explain import Explanation, explain
+from . import compat, moved, runtime
+from .driver import backend
+from .driver.backend import DeclinedError, DeclinedWarning
+from .driver.options import with_pass
+from .inspection.explain import Explanation, explain
+from .inspection.report import Report, record
+from .integrations.checkpoints.errors import ModelError
 from .lowering import MismatchError
-from .options import with_pass
 from .passes import Declined
-from .report import Report, record
 
 if TYPE_CHECKING:
-    from .checkpoints.loading import from_pretrained as from_pretrained
+    from .integrations.checkpoints.loading import from_pretrained as from_pretrained
     from .runtime.paged_cache import PagedCache as PagedCache
     from .runtime.parallel.sharded_cache import ShardedCache as ShardedCache
 
@@ -25,7 +26,7 @@ ops = torch.ops.latentc
 _NEED_TRANSFORMERS = {
     "PagedCache": ".runtime.paged_cache",
     "ShardedCache": ".runtime.parallel.sharded_cache",
-    "from_pretrained": ".checkpoints.loading",
+    "from_pretrained": ".integrations.checkpoints.loading",
 }
 __all__ = [
     "Declined",
@@ -44,9 +45,12 @@ __all__ = [
 ]
 
 backend.register()
+moved.redirect_imports()
 
 
 def __getattr__(name: str) -> Any:
+    if f"{__name__}.{name}" in moved.MOVED:
+        return importlib.import_module(f"{__name__}.{name}")
     if name not in _NEED_TRANSFORMERS:
         raise AttributeError(f"module 'latentc' has no attribute {name!r}")
     try:

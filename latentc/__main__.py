@@ -43,8 +43,8 @@ def _parser() -> argparse.ArgumentParser:
 def _explain(given: argparse.Namespace) -> None:
     import transformers
 
-    from .checkpoints.errors import ModelError, failing_as
-    from .survey import survey
+    from .inspection.survey import survey
+    from .integrations.checkpoints.errors import ModelError, failing_as
 
     if given.queries > given.context:
         sys.exit(f"latentc: {given.queries} queries do not fit a context of {given.context}; raise --context")
@@ -71,7 +71,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if given.command == "explain":
         _explain(given)
     else:
-        from .demo import run_demo
+        from .inspection.demo import run_demo
 
         run_demo()
 

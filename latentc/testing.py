@@ -10,17 +10,17 @@ from typing import Any
 import torch
 from torch import fx
 
+from .driver.options import Options, with_pass
+from .driver.rewrite import rewrite
+from .inspection.report import Report
 from .ir import Op
 from .ir import torch_internals as internals
 from .ir.op import named_arguments
 from .ir.printer import format_graph
 from .ir.verifier import nodes_of
-from .options import Options, with_pass
 from .passes import PIPELINE, Context, Declined, Pass
 from .passes.graph import op_name, remove_dead_code
 from .passes.manager import CRASH_NOTE
-from .report import Report
-from .rewrite import rewrite
 
 
 @dataclass
@@ -134,13 +134,14 @@ def check_pass(
     reasons: list[str] = []
 
     @functools.wraps(under_test)
-    def watched(graph: fx.Graph, context: Context) -> None:
+    def watched(graph: fx.Graph, context: Context) -> int | None:
         remove_dead_code(graph)
-        text, earlier = format_graph(graph), len(context.declined)
-        under_test(graph, context)
+        text, earlier, unfused = format_graph(graph), len(context.declined), len(context.unfused)
+        matches = under_test(graph, context)
         remove_dead_code(graph)
         changes.append(format_graph(graph) != text)
-        reasons.extend(declined.reason for declined in context.declined[earlier:])
+        reasons.extend(declined.reason for declined in (*context.declined[earlier:], *context.unfused[unfused:]))
+        return matches
 
     others = [each for each in PIPELINE if each is not under_test]
     passes = [watched] if before is None else with_pass(watched, before=before, passes=others)

@@ -1,7 +1,9 @@
-"""From an IR op to kernel specs, schedules and launches. Importing this package makes the ops use it."""
+"""From an IR op to kernel specs, schedules and launches. Each module here registers its lowerings."""
 
+from . import dense, heads, indexer, moe, project, sparse, writes  # noqa: F401
 from .comparison import MismatchError
 from .dispatch import kernels_for, run_with
+from .distributed import shards  # noqa: F401
 from .graph import lower_graph
 from .preview import Preview
 

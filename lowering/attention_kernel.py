@@ -93,7 +93,7 @@ def launch_attention(
     schedules.first_that_fits(candidates, launch)
 
 
-def _partials(spec: AttentionSpec, plan: plans.Plan, out: Tensor) -> Arguments:
+def _partials(spec: AttentionSpec, plan: plans.SplitPlan, out: Tensor) -> Arguments:
     """Room for the results of split blocks. A balancing program may leave two."""
     _, tokens, heads, width = out.shape
     shares = plan.programs * (2 if plan.teams else plan.grid_splits > 1 or spec.invariant)
@@ -109,7 +109,7 @@ def _partials(spec: AttentionSpec, plan: plans.Plan, out: Tensor) -> Arguments:
     }
 
 
-def _merge(launcher: Launcher, attention: AttentionSpec, plan: plans.Plan, arguments: Arguments) -> None:
+def _merge(launcher: Launcher, attention: AttentionSpec, plan: plans.SplitPlan, arguments: Arguments) -> None:
     if shares := len(arguments["shares"]):
         spec = MergeSpec(
             schedule=schedules.MERGE,

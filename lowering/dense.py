@@ -11,16 +11,17 @@ from ..ir import formats
 from ..ir.attention import Attention, MlaAttention, SparseAttention
 from ..ir.weights import Weight
 from ..kernels.launchers import Launcher, needs_wide_offsets, strided
-from ..kernels.specs import padded
-from ..kernels.specs import ExpandSpec, Schedule
+from ..kernels.specs import ExpandSpec, Schedule, padded
 from . import cost, operands, packed, plans, schedules
 from .attention_kernel import launch_attention
+from .dispatch import lowers
 from .heads import project_heads
 from .schedules import ceil_div
 
 AttentionT = TypeVar("AttentionT", bound=Attention)
 
 
+@lowers(MlaAttention)
 def lower_mla_attention(op: MlaAttention, launcher: Launcher) -> tuple[Tensor, Tensor]:
     out, lse = op.empty_outputs()
     if not op.has_keys or not lse.numel():

@@ -2,35 +2,62 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
 import torch
 
-from ..ir import CacheSlots, IndexerTopk, KvUpdate, MlaAttention, Moe, Op, Project, ProjectHeads, SparseAttention
+from ..ir import MlaAttention, Moe, Op, Project
+from ..ir.op import EXECUTORS, Executor
 from ..ir.torch_internals import settle_assembler
 from ..kernels.launchers import CardLauncher, InterpretingLauncher, Launcher
 from ..kernels.targets import OLDEST_ARCH, target_of
 from . import cost, packed
 from .comparison import run_compared
-from .dense import lower_mla_attention
-from .heads import lower_project_heads
-from .indexer import lower_indexer_topk
-from .moe import lower_moe
-from .project import lower_project
-from .sparse import lower_sparse_attention
-from .writes import lower_cache_slots, lower_kv_update
+from .distributed.experts import run_across_ranks
+from .launch_plans import UNSUITED, LaunchPlan, run_and_plan, signature
 
-LOWERINGS: dict[type[Op], Callable[[Any, Launcher], Any]] = {
-    CacheSlots: lower_cache_slots,
-    KvUpdate: lower_kv_update,
-    MlaAttention: lower_mla_attention,
-    IndexerTopk: lower_indexer_topk,
-    SparseAttention: lower_sparse_attention,
-    Moe: lower_moe,
-    Project: lower_project,
-    ProjectHeads: lower_project_heads,
-}
+LoweringT = TypeVar("LoweringT", bound=Callable[[Any, Launcher], Any])
+LOWERINGS: dict[type[Op], Callable[[Any, Launcher], Any]] = {}
+# Planning costs as much as a few calls, and a growing cache gives every step new signatures.
+CALLS_BEFORE_PLANNING = 4
+_MOST_SIGNATURES = 1024
+
+
+def lowers(kind: type[Op]) -> Callable[[LoweringT], LoweringT]:
+    """Registers the function that launches an op's kernels."""
+
+    def register(lowering: LoweringT) -> LoweringT:
+        LOWERINGS[kind], EXECUTORS[kind] = lowering, KernelExecutor(kind, _execute)
+        return lowering
+
+    return register
+
+
+@dataclasses.dataclass
+class KernelExecutor(Executor):
+    """A call that has a plan skips the checks too, since they look at nothing but its signature."""
+
+    plans: dict[Hashable, LaunchPlan | int] = dataclasses.field(default_factory=dict)  # or the calls so far
+
+    def __call__(self, *arguments: Any) -> Any:
+        plan = self.plans.get(key := signature(arguments), 0)
+        if not isinstance(plan, int):
+            result = plan(*arguments)
+            return super().__call__(*arguments) if result is UNSUITED else result
+        if len(self.plans) >= _MOST_SIGNATURES:
+            self.plans.clear()
+        self.plans[key] = plan + 1
+        if plan == CALLS_BEFORE_PLANNING and _can_plan(op := self.kind.called_with(*arguments)):
+            with torch.no_grad(), torch.autocast("cuda", enabled=False):
+                result, self.plans[key] = run_and_plan(self.kind, arguments, run_with, _card_launcher(op.device))
+            return result
+        return super().__call__(*arguments)
+
+
+def _can_plan(op: Op) -> bool:
+    """Checks read values, and ranks choose their collectives anew in each call."""
+    return kernels_for(op) == "triton" and not (op.checked or op.compare_as or getattr(op, "group", ""))
 
 
 def _obstacle(op: Op) -> str | None:
@@ -92,8 +119,4 @@ def _execute(op: Op) -> Any:
 def _run_reference(op: Op) -> Any:
     if isinstance(op, MlaAttention):
         op = dataclasses.replace(op, form=cost.choose_form(op))
-    return op.reference()
-
-
-for _op in LOWERINGS:
-    _op.execute = _execute
+    return run_across_ranks(op, Moe.reference) if isinstance(op, Moe) and op.group else op.reference()

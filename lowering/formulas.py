@@ -77,7 +77,7 @@ def apply_formulas(
     formulas: Mapping[str, str], arguments: Arguments, operands: Sequence[Tensor]
 ) -> tuple[tuple[Hook, ...], Arguments]:
     """The hooks and the further arguments that give each `Computed` argument its formula."""
-    hooks, more = [], {}
+    hooks, more = [], Arguments()
     for name, text in formulas.items():
         if text and name in arguments:
             hook, read = _hook(name, text, arguments[name].shape[-1], len(operands))

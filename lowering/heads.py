@@ -9,10 +9,12 @@ from ..kernels.launchers import Launcher, needs_wide_offsets, strided
 from ..kernels.product_specs import PackedHeadsSpec, ProjectHeadsSpec
 from ..kernels.specs import padded
 from . import operands, packed, packed_schedules, schedules
+from .dispatch import lowers
 from .packed_schedules import Tile
 from .schedules import ceil_div
 
 
+@lowers(ProjectHeads)
 def lower_project_heads(op: ProjectHeads, launcher: Launcher) -> Tensor:
     out = op.empty_outputs()
     project_heads(launcher, op.rows, op.matrices, out, op.transposed, op.batch_invariant)

@@ -12,8 +12,15 @@ from ..ir import formats
 from ..ir.attention import Attention
 from ..kernels.launchers import Arguments
 from ..kernels.portable.expansion import EXPANDED_TILE
-from ..kernels.specs import AttentionSpec, HopperFewRowsSpec, HopperLatentSpec, HopperPrefillSpec, QueryPiece, Schedule
-from ..kernels.specs import padded
+from ..kernels.specs import (
+    AttentionSpec,
+    HopperFewRowsSpec,
+    HopperLatentSpec,
+    HopperPrefillSpec,
+    QueryPiece,
+    Schedule,
+    padded,
+)
 from ..kernels.targets import Target
 from ..kernels.triton_internals import gluon_obstacle, tile_descriptor
 from .operands import expanded_rows
@@ -30,7 +37,9 @@ QUERY_PIECES = {
     256: [(0, 0, 128), (1, 0, 128)],
 }
 # Two blocks of queries leave room for two tiles of keys. The plan, over 512 sequences, needs the 80 registers.
-FEW_ROWS = {rows: Schedule(rows=rows, keys=TILE, stages=2, worker_warps=(4,), worker_registers=(80,)) for rows in (16, 32)}
+FEW_ROWS = {
+    rows: Schedule(rows=rows, keys=TILE, stages=2, worker_warps=(4,), worker_registers=(80,)) for rows in (16, 32)
+}
 # A computing warpgroup holds scores, probabilities and an accumulator, so the copying warp gets the least there is.
 PREFILL = Schedule(rows=128, keys=EXPANDED_TILE.value, stages=2, worker_warps=(4, 1), worker_registers=(240, 24))
 PORTABLE_PREFILL = Schedule(rows=128, keys=EXPANDED_TILE.value, warps=8, stages=2, interior_loop=True)
@@ -85,10 +94,9 @@ def _latent(op: Attention, rope: Tensor | None, slots: bool) -> tuple[Schedule, 
     rows = padded(op.q.shape[1] * op.q.shape[2])
     # A ragged batch may hold a prefill, and a batch-invariant request must meet one kernel in any batch.
     few = rows in FEW_ROWS and op.query_start_loc is None and not (packed or op.batch_invariant)
-    schedule, kind = FEW_ROWS[rows] if few else LATENT, functools.partial[AttentionSpec](HopperFewRowsSpec)
-    if not few:
-        pieces = tuple(QueryPiece(*piece) for piece in QUERY_PIECES[op.q.shape[3]])
-        kind = functools.partial(HopperLatentSpec, query_pieces=pieces)
+    pieces = tuple(QueryPiece(*piece) for piece in QUERY_PIECES[op.q.shape[3]])
+    kind: Callable[..., AttentionSpec] = functools.partial(HopperLatentSpec, query_pieces=pieces)
+    schedule, kind = (FEW_ROWS[rows], HopperFewRowsSpec) if few else (LATENT, kind)
     caches = {"content": op.cache} | ({} if rope is None else {"rope": rope})
     tiled = op.block_table is None or op.cache.shape[1] % TILE == 0
     if packed or slots or not tiled or not all(map(_is_one_matrix, caches.values())):

@@ -10,12 +10,14 @@ from ..ir.indexer import IndexerTopk
 from ..kernels.launchers import Launcher, needs_wide_offsets, strided
 from ..kernels.specs import Schedule, ScoresSpec, TopkSpec
 from . import operands, schedules
+from .dispatch import lowers
 from .schedules import ceil_div
 
 _ROW_ALIGNMENT = 256  # a multiple of every tile of keys
 _SCORING_PROGRAMS_PER_MULTIPROCESSOR = 32
 
 
+@lowers(IndexerTopk)
 def lower_indexer_topk(op: IndexerTopk, launcher: Launcher) -> tuple[Tensor, Tensor]:
     chunk = schedules.TOPK.keys
     if op.key_limit > chunk and 2 * op.k > chunk:

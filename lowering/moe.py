@@ -5,15 +5,17 @@ import dataclasses
 from torch import Tensor
 
 from ..ir.moe import Moe
-from ..ir.moe_exchange import on_one_rank, run_across_ranks
 from ..kernels.launchers import Arguments, Launcher, RecordingLauncher, needs_wide_offsets, strided
 from ..kernels.product_specs import ExpertSpec
 from . import moe_schedules, operands, packed, packed_moe
+from .dispatch import lowers
+from .distributed.experts import on_one_rank, run_across_ranks
 from .moe_routing import expert_fields, programs_for, route, shared_width_of, sum_experts
 from .moe_schedules import Plan, Tiling
 from .schedules import ceil_div, first_that_fits
 
 
+@lowers(Moe)
 def lower_moe(op: Moe, launcher: Launcher) -> Tensor:
     if op.group:
         if isinstance(launcher, RecordingLauncher):

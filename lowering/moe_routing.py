@@ -35,7 +35,9 @@ def expert_fields(op: Moe, gated: bool, scanned: int, shared_parts: int) -> dict
     (experts, width, size), shared_width = op.routed[0].shape, shared_width_of(op)
     shared = None
     if shared_width:
-        shared = ExpertKind(shared_width, size) if gated else ExpertKind(size, shared_width // shared_parts, shared_parts)
+        shared = (
+            ExpertKind(shared_width, size) if gated else ExpertKind(size, shared_width // shared_parts, shared_parts)
+        )
     return {
         "activation": op.activation if gated else None,
         "top_k": op.expert_ids.shape[1],

@@ -4,8 +4,7 @@ import dataclasses
 import functools
 from typing import NamedTuple
 
-from ..kernels.specs import padded
-from ..kernels.specs import Schedule
+from ..kernels.specs import Schedule, padded
 from ..kernels.targets import Target
 
 

@@ -11,7 +11,7 @@ from ..ir.formats import FP8
 from ..ir.weights import EXPONENT_DTYPES, ROW_GROUP, Weight
 from ..kernels.launchers import Arguments, Launcher, strided
 from ..kernels.product_specs import QuantiseRowsSpec
-from ..kernels.specs import Packing, Schedule
+from ..kernels.specs import Schedule, WeightLayout
 from ..kernels.targets import Target
 from . import operands
 from .packed_schedules import Tile
@@ -25,13 +25,13 @@ _ROWS_FOR_FP8 = 96
 _QUANTISE = Schedule(rows=64, keys=ROW_GROUP, warps=8)
 
 
-def packing_of(weight: Weight) -> Packing:
+def packing_of(weight: Weight) -> WeightLayout:
     if weight.format is None:
-        return Packing()
+        return WeightLayout()
     dtype = weight.scales[0].dtype
     scale = "e8m0" if dtype in EXPONENT_DTYPES else "e4m3" if dtype == FP8 else str(dtype).removeprefix("torch.")
     block = weight.format.block_rows or _WHOLE, weight.format.block_columns or _WHOLE
-    return Packing(weight.format.code, scale, *block)
+    return WeightLayout(weight.format.code, scale, *block)
 
 
 def stored_tensors(weight: Weight) -> list[Tensor]:

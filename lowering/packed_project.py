@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..ir.formats import FP8
 from ..ir.project import Project
+from ..ir.torch_internals import scaled_product
 from ..ir.weights import ROW_GROUP, Weight, WeightFormat, scale_values
 from ..kernels.launchers import Launcher
 from ..kernels.product_specs import PackedProjectSpec
@@ -79,4 +80,4 @@ def _run_cublas(op: Project, outs: list[Tensor], launcher: Launcher) -> None:
         scales = scale_values(weight.scales[0]).contiguous()
         operands = codes.view(FP8), weight.codes.view(FP8).T, row_scales, scales.T
         if out.is_cuda:
-            torch._scaled_mm(*operands, out_dtype=out.dtype, out=out)
+            scaled_product(*operands, out_dtype=out.dtype, out=out)

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..ir.weights import ROW_GROUP
-from ..kernels.specs import padded
-from ..kernels.specs import Schedule
+from ..kernels.specs import Schedule, padded
 
 
 class Tile(NamedTuple):

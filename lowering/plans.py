@@ -22,7 +22,7 @@ _LARGEST_TEAM = 8
 _MOST_BALANCED_WAVES = 16
 
 
-class Plan(NamedTuple):
+class SplitPlan(NamedTuple):
     blocks: int
     team_size: int
     grid_splits: int = 1
@@ -34,11 +34,11 @@ class Plan(NamedTuple):
         return self.team_size * (self.teams or self.grid_splits)
 
 
-def plan_for(op: Attention, spec: AttentionSpec, key_limit: int, multiprocessors: int) -> Plan:
+def plan_for(op: Attention, spec: AttentionSpec, key_limit: int, multiprocessors: int) -> SplitPlan:
     blocks = operands.block_count(op, spec.heads, spec.schedule.rows)
     programs = blocks * op.q.shape[2] // spec.heads
     if spec.invariant:
-        return Plan(blocks, programs, fixed_split_count(key_limit))
+        return SplitPlan(blocks, programs, fixed_split_count(key_limit))
     tiles = ceil_div(key_limit, spec.schedule.keys)
     queries = op.q.shape[1] if op.query_start_loc is None else 1
     team_size = ceil_div(queries * spec.heads, spec.schedule.rows)
@@ -53,8 +53,8 @@ def plan_for(op: Attention, spec: AttentionSpec, key_limit: int, multiprocessors
         teams = team_count(op.sequence_count, min(multiprocessors // team_size, MOST_SPLITS.value))
         restart = OVERLAPPED_RESTART_TILES if isinstance(spec, HopperFewRowsSpec) else RESTART_TILES
         # Where several teams share each sequence, all pay the overhead alike.
-        return Plan(blocks, team_size, teams=teams, overhead=restart * (teams < 4 * op.sequence_count))
-    return Plan(blocks, programs, split_count(programs, tiles, multiprocessors))
+        return SplitPlan(blocks, team_size, teams=teams, overhead=restart * (teams < 4 * op.sequence_count))
+    return SplitPlan(blocks, programs, split_count(programs, tiles, multiprocessors))
 
 
 def fixed_split_count(key_limit: int) -> int:

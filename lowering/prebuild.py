@@ -9,7 +9,7 @@ from torch import fx
 
 from ..ir import Op, op_class
 from ..ir.op import named_arguments
-from ..ir.torch_internals import settle_triton_cache
+from ..ir.torch_internals import settle_assembler
 from ..ir.verifier import nodes_of
 from ..kernels import binary_cache, triton_internals
 from ..kernels.launchers import Arguments, Grid, RecordingLauncher
@@ -19,15 +19,16 @@ from .preview import Preview
 
 
 class _Builder(RecordingLauncher):
-    def __init__(self, target: Target, threads: ThreadPoolExecutor, started: set[Kernel]) -> None:
+    def __init__(self, target: Target, card: int, threads: ThreadPoolExecutor, started: set[Kernel]) -> None:
         super().__init__(target)
-        self._threads, self._started = threads, started
+        self._card, self._threads, self._started = card, threads, started
 
-    def _run(self, kernel: Kernel, grid: Grid, arguments: Arguments) -> None:
+    def run(self, kernel: Kernel, grid: Grid, arguments: Arguments) -> None:
         if kernel not in self._started:
             self._started.add(kernel)
+            with binary_cache.in_use(self._card):
+                build = binary_cache.in_use(self._card)(triton_internals.builder_for_launch())
             # Nobody reads the outcome: a build that fails here fails again at its launch, which handles it.
-            build = triton_internals.builder_for_launch()
             self._threads.submit(build, kernel.function, self.target.arch, arguments, kernel.options)
 
 
@@ -39,11 +40,10 @@ def building_kernels(graph: fx.Graph) -> Iterator[None]:
         for node in nodes_of(graph, Op):
             kind, given = op_class(node), named_arguments(node)
             if kind is not None and given.get("kernels") == "triton":
-                binary_cache.install()
                 op = kind(**fx.map_arg(given, lambda node: node.meta.get("val", node.meta.get("example_value"))))
-                settle_triton_cache(op.device)
+                settle_assembler()
                 # Sizes may be unknown, or refused by a lowering. Then the call itself builds, or raises.
                 with contextlib.suppress(Exception):
                     preview = Preview(op)
-                    preview.run(_Builder(preview.target, threads, started))
+                    preview.run(_Builder(preview.target, op.device.index or 0, threads, started))
         yield

@@ -8,11 +8,12 @@ from ..ir.project import Project
 from ..kernels.launchers import Launcher
 from ..kernels.product_specs import ProjectSpec
 from ..kernels.specs import Schedule
+from .dispatch import lowers
 from .packed_project import lower_packed_project
 from .schedules import ceil_div, first_that_fits
 
 
-class Tile(NamedTuple):
+class ProjectTile(NamedTuple):
     columns: int
     parts: int
     depth: int
@@ -21,12 +22,13 @@ class Tile(NamedTuple):
 
 
 # For Hopper. `benchmarks/projections.py` times the alternatives.
-NARROW = Tile(16, 4, 64, 4, 6)
-WIDE = Tile(64, 1, 128, 4, 5)
-DEEP = Tile(64, 1, 256, 4, 4)
-SMALLEST = Tile(32, 1, 64, 2, 3)
+NARROW = ProjectTile(16, 4, 64, 4, 6)
+WIDE = ProjectTile(64, 1, 128, 4, 5)
+DEEP = ProjectTile(64, 1, 256, 4, 4)
+SMALLEST = ProjectTile(32, 1, 64, 2, 3)
 
 
+@lowers(Project)
 def lower_project(op: Project, launcher: Launcher) -> list[Tensor]:
     if op.weight_format:
         return lower_packed_project(op, launcher)
@@ -41,7 +43,7 @@ def lower_project(op: Project, launcher: Launcher) -> list[Tensor]:
     return outs
 
 
-def run_tiles(op: Project, tile: Tile, outs: list[Tensor], launcher: Launcher) -> None:
+def run_tiles(op: Project, tile: ProjectTile, outs: list[Tensor], launcher: Launcher) -> None:
     tokens, width = op.rows.shape
     rows, weights = op.rows.contiguous(), [weight.contiguous() for weight in op.weights]
     arguments = {"rows": rows, "tokens": tokens, "width": width}

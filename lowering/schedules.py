@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 from ..kernels.launchers import TooLarge
-from ..kernels.specs import padded
-from ..kernels.specs import Schedule
+from ..kernels.specs import Schedule, padded
 from ..kernels.targets import Target
 
 T = TypeVar("T")

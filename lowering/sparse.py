@@ -10,9 +10,11 @@ from ..kernels.launchers import Arguments, Launcher, needs_wide_offsets, strided
 from ..kernels.specs import ResolveSpec
 from . import cost, dense, operands, schedules
 from .attention_kernel import launch_attention
+from .dispatch import lowers
 from .schedules import ceil_div
 
 
+@lowers(SparseAttention)
 def lower_sparse_attention(op: SparseAttention, launcher: Launcher) -> tuple[Tensor, Tensor]:
     out, lse = op.empty_outputs()
     if not op.has_keys or not op.indices.numel() or not lse.numel():

@@ -7,13 +7,15 @@ from torch import Tensor
 
 from ..ir import formats
 from ..ir.kv_update import CacheSlots, KvUpdate
-from ..kernels.launchers import Launcher, needs_wide_offsets, strided
+from ..kernels.launchers import Launcher, needs_wide_offsets, span_of, strided
 from ..kernels.specs import SlotsSpec, WriteSpec
 from . import operands, schedules
+from .dispatch import lowers
 from .formulas import apply_formulas
 from .schedules import ceil_div
 
 
+@lowers(KvUpdate)
 def lower_kv_update(op: KvUpdate, launcher: Launcher) -> None:
     def batched(tensor: Tensor) -> Tensor:
         return tensor[None] if op.slot_mapping.ndim == 1 else tensor
@@ -78,11 +80,10 @@ def _overlap(a: Tensor, b: Tensor) -> bool:
     a, b = (a, b) if a.data_ptr() <= b.data_ptr() else (b, a)
     gap = b.data_ptr() - a.data_ptr()
     # The first test is quick, and rules out nearly every pair.
-    if gap >= a.untyped_storage().nbytes() or a.is_meta:
-        return False
-    return gap < a.itemsize * (1 + sum((size - 1) * step for size, step in zip(a.shape, a.stride(), strict=True)))
+    return gap < a.untyped_storage().nbytes() and not a.is_meta and gap < a.itemsize * span_of(a)
 
 
+@lowers(CacheSlots)
 def lower_cache_slots(op: CacheSlots, launcher: Launcher) -> Tensor:
     slots = op.empty_outputs()
     offsets = torch.stack(op.offsets) if len(op.offsets) > 1 else next(iter(op.offsets), None)

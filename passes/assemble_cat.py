@@ -9,27 +9,28 @@ from .graph import ALLOCATIONS, Writes, aliases, is_size, op_name, shape, value
 from .manager import Context
 
 
-def assemble_cat(graph: fx.Graph, context: Context) -> None:
-    writes = Writes(graph)
+def assemble_cat(graph: fx.Graph, context: Context) -> int:
+    writes, matches = Writes(graph), 0
     for buffer in [node for node in graph.nodes if op_name(node) in ALLOCATIONS]:
         copies = writes.to(buffer)
         if copies and all(op_name(copy) == "copy_" for copy in copies):
-            _assemble(buffer, copies, writes)
+            matches += _assemble(buffer, copies, writes)
+    return matches
 
 
-def _assemble(buffer: fx.Node, copies: list[fx.Node], writes: Writes) -> None:
+def _assemble(buffer: fx.Node, copies: list[fx.Node], writes: Writes) -> bool:
     last = copies[-1]
     tracer = Tracer(last.next, writes, in_place=True)
     # A model without a rope part still copies one, of width 0.
     runs = {copy: _run_written(tracer, buffer, copy) for copy in copies if 0 not in shape(copy)}
     placed = [(*run, copy) for copy, run in runs.items() if run is not None]
     if len(placed) < len(runs) or len({dim for dim, *_ in placed}) != 1:
-        return
+        return False
     placed.sort(key=lambda run: tracer.prover.example(run[1]))
     dim, edge = placed[0][0], sympy.Integer(0)
     for _, start, size, _ in placed:
         if not tracer.prover.equal(start, edge):
-            return
+            return False
         edge += size
     filling = [node for node in aliases(buffer) if not last < node]
     # Nothing may read the tensor before it is full, nor later through one of the slices.
@@ -42,9 +43,9 @@ def _assemble(buffer: fx.Node, copies: list[fx.Node], writes: Writes) -> None:
         or any(source in filling or value(source).device != value(buffer).device for source in sources)
         or any(writes.between(copy.args[1], copy, last) for copy in copies)  # type: ignore[arg-type]
     ):
-        return
+        return False
 
-    build = Builder(last.next)
+    build = Builder(last.next, last)
     parts = [
         build.expand(build.cast(source, value(buffer).dtype), list(shape(copy)))
         for source, (*_, copy) in zip(sources, placed, strict=True)
@@ -54,6 +55,7 @@ def _assemble(buffer: fx.Node, copies: list[fx.Node], writes: Writes) -> None:
         if not node.users:
             buffer.graph.erase_node(node)
     build.replace(buffer, whole)
+    return True
 
 
 def _run_written(tracer: Tracer, buffer: fx.Node, copy: fx.Node) -> tuple[int, sympy.Expr, sympy.Expr] | None:

@@ -12,27 +12,29 @@ from .graph import Writes, arguments, is_pure, is_tensor, op_name, shape, value
 from .manager import Context
 
 
-def assemble_softmax(graph: fx.Graph, context: Context) -> None:
-    writes = Writes(graph)
+def assemble_softmax(graph: fx.Graph, context: Context) -> int:
+    writes, matches = Writes(graph), 0
     for node in [node for node in graph.nodes if op_name(node) in ("exp", "div", "true_divide")]:
         found = _logits(Tracer(node, writes), node) if is_tensor(node) and value(node).is_floating_point() else None
         if found is not None:
             build = Builder(node)
             build.replace(node, build.softmax(*found))
+            matches += 1
         elif op_name(node) != "exp" and len(node.args) == 2 and not node.kwargs and all(map(is_tensor, node.args)):
-            _normalise_first(Tracer(node, writes), node)
+            matches += _normalise_first(Tracer(node, writes), node)
+    return matches
 
 
-def _normalise_first(tracer: Tracer, quotient: fx.Node) -> None:
+def _normalise_first(tracer: Tracer, quotient: fx.Node) -> bool:
     """`exp(x) @ values / exp(x).sum()` becomes `softmax(x) @ values`."""
     access, _ = tracer.whole(quotient)
     mixed, total = (tracer.look(tracer.argument(access, argument)) for argument in quotient.args)
     product = as_contraction(tracer, mixed) if tracer.computed_by(total) == "sum" else None
     if product is None or len(product.summed) != 1 or not value(total.node.all_input_nodes[0]).ndim:
-        return
+        return False
     terms, summed = summand(tracer, total)
     if len(summed) != 1 or not tracer.prover.equal(summed[0].size, product.summed[0].size):
-        return
+        return False
     powers, along = terms.substitute({summed[0]: Index.over(product.summed)}), Index.over(product.summed)
     numerator: Any = quotient.args[0]
     if (
@@ -44,11 +46,12 @@ def _normalise_first(tracer: Tracer, quotient: fx.Node) -> None:
         or len(powers.node.users) != 2
         or not all(_leads_only_to(start, quotient) for start in powers.node.users)
     ):
-        return
-    build = Builder(powers.node.next)
+        return False
+    build = Builder(powers.node.next, powers.node)
     weights = build.softmax(powers.node.args[0], powers.index.index(along))
     build.replace(powers.node, weights)
     Builder(quotient).replace(quotient, quotient.all_input_nodes[0])
+    return True
 
 
 def _leads_only_to(node: fx.Node, end: fx.Node) -> bool:

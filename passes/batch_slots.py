@@ -12,8 +12,8 @@ from .graph import Writes, aten, is_returned
 from .manager import Context
 
 
-def batch_slots(graph: fx.Graph, context: Context) -> None:
-    writes = Writes(graph)
+def batch_slots(graph: fx.Graph, context: Context) -> int:
+    writes, matches = Writes(graph), 0
     alike: dict[object, list[fx.Node]] = defaultdict(list)
     for node in nodes_of(graph, CacheSlots):
         given = named_arguments(node)
@@ -33,6 +33,8 @@ def batch_slots(graph: fx.Graph, context: Context) -> None:
             continue
         build = Builder(layers[0])
         slots = build.op(CacheSlots, **named_arguments(layers[0]) | {"offsets": counters})
+        matches += 1
         for layer, node in enumerate(layers):
             for user in list(node.users):
                 user.replace_all_uses_with(build.select(slots, 0, layer))
+    return matches

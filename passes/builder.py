@@ -28,13 +28,13 @@ _SIZE_OPERATORS: dict[Any, Callable[[Any, Any], Any]] = {
 
 
 class Builder:
-    """Inserts nodes before `anchor`, with their fake values and the anchor's source line.
+    """Inserts nodes before `anchor`, with their fake values and the source line of `origin`, by default the anchor.
 
     `build.mul(a, b)` calls the ATen op of that name. Sympy expressions may stand for sizes.
     """
 
-    def __init__(self, anchor: fx.Node) -> None:
-        self.anchor = anchor
+    def __init__(self, anchor: fx.Node, origin: fx.Node | None = None) -> None:
+        self.anchor, self._origin = anchor, origin or anchor
         self.graph = anchor.graph
         self._fake_mode = fake_mode_of(self.graph)
 
@@ -48,7 +48,7 @@ class Builder:
         result = self._evaluate(target, fake_args, fake_kwargs)
         with self.graph.inserting_before(self.anchor):
             node = self.graph.call_function(target, args, kwargs)
-        node.meta.update(val=result, stack_trace=self.anchor.meta.get("stack_trace"))
+        node.meta.update(val=result, stack_trace=self._origin.meta.get("stack_trace"))
         return node
 
     def op(self, kind: type[Op], **named: Any) -> fx.Node:
@@ -95,7 +95,7 @@ class Builder:
         if storages(node) != storages(dense):
             node.meta["val"] = before
             return
-        copy = Builder(node.next).clone(node)
+        copy = Builder(node.next, node).clone(node)
         node.replace_all_uses_with(copy, lambda user: user is not copy)
         copy.meta["val"] = before
 

@@ -34,16 +34,18 @@ _RELABELLING = RESHAPES | COPIES | {"getitem"}
 _VISIBILITY = ("key_start", "key_end", "mask", "holes")
 
 
-def drop_ranking(graph: fx.Graph, context: Context) -> None:
-    writes = Writes(graph)
+def drop_ranking(graph: fx.Graph, context: Context) -> int:
+    writes, matches = Writes(graph), 0
     for node in nodes_of(graph, RankSelection):
         given = named_arguments(node)
         between = sorted(descendants(node, lambda user: op_class(user) is None and not is_size(user) and is_pure(user)))
         between = [user for user in between if not is_size(user)]
         if _ignores_order(node, between) and _ignores_filling(node, between, writes):
+            matches += 1
             build = Builder(node)
             for user in list(node.users):
                 build.replace(user, given["indices" if user.args[1] else "scores"])
+    return matches
 
 
 class _Runs(NamedTuple):

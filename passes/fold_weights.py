@@ -23,9 +23,9 @@ _LEFT_WHOLE = (
 )
 
 
-def fold_weights(graph: fx.Graph, context: Context) -> None:
-    if not nodes_of(graph, Dequantise):
-        return
+def fold_weights(graph: fx.Graph, context: Context) -> int:
+    if not (weights := len(nodes_of(graph, Dequantise))):
+        return 0
     writes = Writes(graph)
     for node in nodes_of(graph, Attention):
         _into_attention(node, writes)
@@ -39,6 +39,7 @@ def fold_weights(graph: fx.Graph, context: Context) -> None:
     # A call that the model makes itself, for the values alone, is no miss.
     left = [node for node in nodes_of(graph, Dequantise) if node.meta.get("unpacked")]
     context.declined += [Declined.at(node, "weight", _LEFT_WHOLE) for node in left]
+    return weights - len(nodes_of(graph, Dequantise))
 
 
 def _views(node: fx.Node, names: list[str], writes: Writes) -> list[PackedView] | None:

@@ -13,7 +13,8 @@ _OUT_OF_PLACE = {f"{name}_": name for name in (*_ARITHMETIC, *_MASKING, "bitwise
 _OUT_OF_PLACE |= {"__iand__": "__and__", "__ior__": "__or__"}
 
 
-def functionalise_locals(graph: fx.Graph, context: Context) -> None:
+def functionalise_locals(graph: fx.Graph, context: Context) -> int:
+    matches = 0
     # Last first, so that a chain of them is not evaluated again for each link.
     for node in [node for node in reversed(graph.nodes) if op_name(node) in _OUT_OF_PLACE]:
         if not is_unseen_after(node):
@@ -21,4 +22,6 @@ def functionalise_locals(graph: fx.Graph, context: Context) -> None:
         build = Builder(node)
         build.replace(node, build.call(getattr(aten, _OUT_OF_PLACE[op_name(node)]), *node.args, **node.kwargs))
         graph.erase_node(node)
+        matches += 1
     keep_index_errors(graph, SCATTERS)
+    return matches

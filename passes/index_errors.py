@@ -62,8 +62,8 @@ def _indexed(node: fx.Node) -> Iterator[tuple[fx.Node, sympy.Expr]]:
                 yield tensor, sizes[dim]
             dim += value(tensor).ndim if is_mask else 1
     elif is_tensor(indices) and value(indices).dtype in INTEGERS:
-        dim = 0 if op_name(node) == "embedding" else given.get("dim")
-        yield indices, sympy.Mul(*sizes) if dim is None else sizes[dim]
+        along = 0 if op_name(node) == "embedding" else given.get("dim")
+        yield indices, sympy.Mul(*sizes) if along is None else sizes[along]
 
 
 def _is_within(tracer: Tracer, indices: fx.Node, size: sympy.Expr) -> bool:

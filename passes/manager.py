@@ -1,6 +1,7 @@
-"""Runs passes in order, verifying after each, and collects what they decline."""
+"""Runs passes in order, verifying after each, and collects what they match and decline."""
 
 import contextlib
+import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -32,21 +33,38 @@ class Declined:
         return f"{self.what} at {self.source}: {self.reason}"
 
 
+@dataclass(frozen=True)
+class PassRun:
+    name: str
+    matches: int | None  # None if the pass does not count them
+    seconds: float  # with the clean-up after it
+
+
 @dataclass
 class Context:
     declined: list[Declined] = field(default_factory=list)
+    unfused: list[Declined] = field(default_factory=list)  # these cost a launch or two, and raise no warning
+    runs: list[PassRun] = field(default_factory=list)
 
-    @contextlib.contextmanager
-    def attempt(self, what: str, node: fx.Node) -> Iterator[None]:
+    def attempt(self, what: str, node: fx.Node) -> contextlib.AbstractContextManager[None]:
         """Records a `Decline` raised inside. Nodes added before it are unused, and are removed after the pass."""
-        try:
-            yield
-        except Decline as decline:
-            self.declined.append(Declined.at(node, what, str(decline)))
+        return _recording(self.declined, what, node)
+
+    def fusing(self, what: str, node: fx.Node) -> contextlib.AbstractContextManager[None]:
+        """The same for a fusion."""
+        return _recording(self.unfused, what, node)
 
 
-# A pass is a function that edits the graph in place. Its name is the function's.
-Pass = Callable[[fx.Graph, Context], None]
+@contextlib.contextmanager
+def _recording(record: list[Declined], what: str, node: fx.Node) -> Iterator[None]:
+    try:
+        yield
+    except Decline as decline:
+        record.append(Declined.at(node, what, str(decline)))
+
+
+# A pass is a function that edits the graph in place, and returns its count of matches. Its name is the function's.
+Pass = Callable[[fx.Graph, Context], int | None]
 
 
 def run_passes(
@@ -63,8 +81,9 @@ def run_passes(
         if rewrite.__name__ in disable:
             continue
         try:
-            rewrite(graph, context)
+            start, matches = time.perf_counter(), rewrite(graph, context)
             _clean_up(graph, checked, LOOKUPS)
+            context.runs.append(PassRun(rewrite.__name__, matches, time.perf_counter() - start))
         except Exception as error:
             error.add_note(f"{CRASH_NOTE} {rewrite.__name__}")
             raise

@@ -25,8 +25,8 @@ from .graph import Writes, shape, value
 from .manager import Context
 
 
-def mask_bounds(graph: fx.Graph, context: Context) -> None:
-    writes = Writes(graph)
+def mask_bounds(graph: fx.Graph, context: Context) -> int:
+    writes, matches = Writes(graph), 0
     for node in nodes_of(graph, Reader):
         given = named_arguments(node)
         if given.get("mask") is None or given.get("holes") is not None:
@@ -36,6 +36,8 @@ def mask_bounds(graph: fx.Graph, context: Context) -> None:
         if width != 0 and (width != 1 or expression(bind(node).capacity) == 1):
             with context.attempt("mask", node):
                 node.args, node.kwargs = (), given | _bounds(Materialiser(Tracer(node, writes)), node)
+                matches += 1
+    return matches
 
 
 def _bounds(build: Materialiser, node: fx.Node) -> dict[str, fx.Node | None]:

@@ -21,26 +21,32 @@ from .graph import Decline, Writes, value
 from .manager import Context, Declined
 
 
-def match_sparse_attention(graph: fx.Graph, context: Context) -> None:
+def match_sparse_attention(graph: fx.Graph, context: Context) -> int:
+    matches = 0
     with as_linear(graph):
         writes = Writes(graph)
         for site in find_sites(graph):
             # What is not taken here gets another chance, and its reason, as dense attention.
             with contextlib.suppress(Decline):
                 _rewrite(site, writes, context, sparse=True)
+                matches += 1
+    return matches
 
 
-def match_attention(graph: fx.Graph, context: Context) -> None:
+def match_attention(graph: fx.Graph, context: Context) -> int:
+    matches = 0
     with as_linear(graph):
         writes = Writes(graph)
         for site in find_sites(graph):
             try:
                 _rewrite(site, writes, context, sparse=False)
+                matches += 1
             except Ordinary:
                 pass
             except Decline as decline:
                 if isinstance(decline, Unsupported) or resembles_mla(site, writes):
                     context.declined.append(Declined.at(site.result, "attention", str(decline)))
+    return matches
 
 
 def _rewrite(site: Site, writes: Writes, context: Context, sparse: bool) -> None:

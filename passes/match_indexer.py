@@ -46,14 +46,15 @@ class _Ranking(NamedTuple):
     results: dict[fx.Node, int]
 
 
-def match_indexer(graph: fx.Graph, context: Context) -> None:
-    writes = Writes(graph)
+def match_indexer(graph: fx.Graph, context: Context) -> int:
+    writes, matches = Writes(graph), 0
     for node in [node for node in graph.nodes if op_name(node) in ("topk", "sort", "argsort")]:
         source = arguments(node)["self"]
         if value(source).dtype in FLOATS and value(source).ndim and (ranking := _ranking(node, writes)):
             tracer = Tracer(node, writes, rounding=value(source).dtype)
             with context.attempt("indexer", node):
-                tracer.match(functools.partial(_rewrite, tracer, ranking))
+                matches += tracer.match(functools.partial(_rewrite, tracer, ranking))
+    return matches
 
 
 def _ranking(node: fx.Node, writes: Writes) -> _Ranking | None:
@@ -79,25 +80,25 @@ def _keeps_start(cut: fx.Node, dim: int) -> bool:
     return given["dim"] % value(cut).ndim == dim and given["start"] in (0, None) and given["step"] == 1
 
 
-def _rewrite(tracer: Tracer, ranking: _Ranking) -> None:
+def _rewrite(tracer: Tracer, ranking: _Ranking) -> bool:
     ranked, dims = tracer.whole(ranking.scores, refinable=True)
     dim = ranking.dim
     key = dims[dim]
     scores = parse_mask(tracer, ranked, seeks=lambda term: _weighted_relu(tracer, term, set()) is not None)
     if not scores.sought:
-        return
+        return False
     factor, term = scores.sought[0]
     found = _weighted_relu(tracer, term, set())
     # A bare ReLU under a top-k is a sparse activation, and one that does not vary by key is an MLP's.
     if not found or not (found.heads or found.weights):
-        return
+        return False
     if (key and not found.inner.varies_along(key)) or not nearest_products([found.inner.node]):
-        return
+        return False
 
     inner_factor, inner = scaled(tracer, found.inner)
     product = as_contraction(tracer, inner)
     if product is None and not found.heads:
-        return
+        return False
     if product is None or len(product.summed) != 1:
         raise Decline("the ReLU is not applied to a plain product of queries and keys")
     sides = product.ordered_by(key) if key else (product.ordered_by(found.heads) or (product.left, product.right))[::-1]
@@ -159,13 +160,14 @@ def _rewrite(tracer: Tracer, ranking: _Ranking) -> None:
         best = build.maximum(build.cast(results[0], ranked.dtype), build.gather(others, 2, results[1]))
         both = build.rearranged(build.scatter(others, 2, results[1], best), [*groups, key], dims)
         tracer.anchor.replace_input_with(ranking.scores, both)
-        return
+        return True
     place = tracer.axes("place", ranking.k)
     laid_out = [
         build.rearranged(result, [*groups, place], [*dims[:dim], place, *dims[dim + 1 :]]) for result in results
     ]
     for user, which in ranking.results.items():
         build.replace(user, laid_out[which])
+    return True
 
 
 def _weighted_relu(tracer: Tracer, access: Access, tried: set[fx.Node]) -> _WeightedRelu | None:

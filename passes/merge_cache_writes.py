@@ -13,8 +13,8 @@ from .graph import Writes, shape
 from .manager import Context
 
 
-def merge_cache_writes(graph: fx.Graph, context: Context) -> None:
-    writes = Writes(graph)
+def merge_cache_writes(graph: fx.Graph, context: Context) -> int:
+    writes, matches = Writes(graph), 0
     updates = set(nodes_of(graph, KvUpdate))
     for reader in map(named_arguments, nodes_of(graph, Attention)):
         partner = reader.get("rope_cache") or reader.get("value_cache")
@@ -24,6 +24,8 @@ def merge_cache_writes(graph: fx.Graph, context: Context) -> None:
             for rope in writes.to(partner):
                 if latent is not rope and {latent, rope} <= updates and _merge(latent, rope, writes):
                     updates -= {latent, rope}
+                    matches += 1
+    return matches
 
 
 def _merge(latent_node: fx.Node, rope_node: fx.Node, writes: Writes) -> bool:

@@ -11,7 +11,8 @@ from .graph import arguments, op_name, value
 from .manager import Context
 
 
-def pair_einsums(graph: fx.Graph, context: Context) -> None:
+def pair_einsums(graph: fx.Graph, context: Context) -> int:
+    matches = 0
     for node in [node for node in graph.nodes if op_name(node) == "einsum"]:
         given = arguments(node)
         if len(given["tensors"]) < 3:
@@ -28,6 +29,8 @@ def pair_einsums(graph: fx.Graph, context: Context) -> None:
             (right, other), (left, one) = operands.pop(second), operands[first]
             operands[first] = kept, build.einsum(f"{left},{right}->{kept}", [one, other])
         build.replace(node, operands[0][1])
+        matches += 1
+    return matches
 
 
 def _is_scaling(left: str, right: str) -> bool:

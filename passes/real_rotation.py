@@ -11,8 +11,8 @@ Parts = tuple[fx.Node, fx.Node]
 _MOST_DEPTH = 16
 
 
-def real_rotation(graph: fx.Graph, context: Context) -> None:
-    writes = Writes(graph)
+def real_rotation(graph: fx.Graph, context: Context) -> int:
+    writes, matches = Writes(graph), 0
     for node in [node for node in graph.nodes if op_name(node) == "view_as_real"]:
         product = node.all_input_nodes[0]
         if op_name(product) != "mul" or writes.to(product) or not all(map(_is_plain_complex, product.args)):
@@ -25,6 +25,8 @@ def real_rotation(graph: fx.Graph, context: Context) -> None:
             a, b, c, d = (build.unsqueeze(part, -1) for part in (a, b, c, d))
             real, imaginary = build.sub(build.mul(a, c), build.mul(b, d)), build.add(build.mul(a, d), build.mul(b, c))
             build.replace(node, build.where(is_real, real, imaginary))
+            matches += 1
+    return matches
 
 
 def _is_plain_complex(node: object) -> bool:

@@ -15,8 +15,8 @@ from .manager import Context
 _MAY_DO_NOTHING = ("contiguous", "to", "type_as", "atleast_1d", "atleast_2d", "atleast_3d")
 
 
-def share_metadata(graph: fx.Graph, context: Context) -> None:
-    writes = Writes(graph)
+def share_metadata(graph: fx.Graph, context: Context) -> int:
+    writes, before = Writes(graph), len(graph.nodes)
     returned = {memory for node in graph.output_node().all_input_nodes for memory in storages(node)}
     first_seen: dict[Any, fx.Node] = {}
     for node in list(graph.nodes):
@@ -39,13 +39,13 @@ def share_metadata(graph: fx.Graph, context: Context) -> None:
             graph.erase_node(node)
         else:
             first_seen[signature] = node
+    return before - len(graph.nodes)
 
 
-def share_operands(graph: fx.Graph, context: Context) -> None:
+def share_operands(graph: fx.Graph, context: Context) -> int:
     """The same before matching, for a model that computes its latent or its addresses once for each use."""
     # Ops that are called directly may have equal addresses, which `separate_addresses` has yet to keep apart.
-    if not nodes_of(graph, Reader):
-        share_metadata(graph, context)
+    return 0 if nodes_of(graph, Reader) else share_metadata(graph, context)
 
 
 def _hashable(argument: Any) -> Any:

@@ -21,7 +21,7 @@ from .manager import Context
 CACHE_ARGUMENTS = ("latent_cache", "rope_cache", "value_cache", "key_cache")
 
 
-def split_cache_writes(graph: fx.Graph, context: Context) -> None:
+def split_cache_writes(graph: fx.Graph, context: Context) -> int:
     writes = Writes(graph)
     # Slots are read where the model computes its positions, so every write stays in place until all are placed.
     replaced = []
@@ -32,6 +32,7 @@ def split_cache_writes(graph: fx.Graph, context: Context) -> None:
     for node in replaced:
         node.replace_all_uses_with(node.args[0])  # type: ignore[arg-type]
         graph.erase_node(node)
+    return len(replaced)
 
 
 def _cache_writes(graph: fx.Graph, writes: Writes) -> Iterator[tuple[fx.Node, str]]:

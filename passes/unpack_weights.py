@@ -16,7 +16,8 @@ from .manager import Context
 _PLAIN_ARGUMENTS = {"rows", "weights", "scales", "weight_format", "products"}
 
 
-def unpack_weights(graph: fx.Graph, context: Context) -> None:
+def unpack_weights(graph: fx.Graph, context: Context) -> int:
+    matches = 0
     for node in nodes_of(graph, Project):
         op, given = bind(node), named_arguments(node)
         settings = {name: getattr(op, name) for name in given.keys() - _PLAIN_ARGUMENTS}
@@ -35,3 +36,5 @@ def unpack_weights(graph: fx.Graph, context: Context) -> None:
                 )
                 weight.meta["unpacked"] = True
                 build.replace(result, build.linear(given["rows"], weight))
+                matches += 1
+    return matches

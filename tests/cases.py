@@ -2,12 +2,13 @@
 
 import dataclasses
 import itertools
+from unittest import mock
 
 import torch
 
 from latentc.ir import IndexerTopk, MlaAttention, SparseAttention, formats
 from latentc.kernels.launchers import CardLauncher, InterpretingLauncher
-from latentc.lowering import run_with
+from latentc.lowering import dispatch, run_with
 
 NAN = float("nan")
 # Relative error in the Euclidean norm of a whole tensor. The worst of many rows gets twice that.
@@ -27,10 +28,17 @@ class Runner:
     def device(self):
         return torch.device("cuda", 0) if self.kernels == "triton" else torch.device("cpu")
 
-    def __call__(self, op, checks=True):
-        storages = {}
+    def placed(self, op, storages=None):
+        storages = {} if storages is None else storages
         given = {name: self._place(value, storages) for name, value in vars(op).items()}
-        placed = dataclasses.replace(op, **given | dict(kernels=self.kernels))
+        return dataclasses.replace(op, **given | dict(kernels=self.kernels))
+
+    def __call__(self, op, checks=True):
+        placed = self.placed(op, storages := {})
+        if checks and self.kernels == "triton":
+            # A call on another copy leaves a plan, so that the result is the plan's.
+            with mock.patch.object(dispatch, "CALLS_BEFORE_PLANNING", 0):
+                op.overload(**vars(self.placed(op)))
         if checks:
             result = op.overload(**vars(placed))
         elif self.kernels == "reference":

@@ -2,6 +2,8 @@ import pytest
 import torch
 
 from latentc.ir import torch_internals
+from latentc.ir.op import EXECUTORS
+from latentc.lowering.dispatch import LOWERINGS
 
 pytest.register_assert_rewrite("tests.cases", "tests.passes.programs", "tests.models.stepping")
 
@@ -17,6 +19,8 @@ def pytest_collection_modifyitems(items):
 def fresh_state():
     torch.manual_seed(0)
     torch.compiler.reset()
+    for kind in LOWERINGS:
+        EXECUTORS[kind].plans.clear()
     with torch.no_grad():
         yield
 

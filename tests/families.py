@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from latentc.hf import cache_argument as cache_argument
+from latentc.integrations.hf import cache_argument as cache_argument
 
 VOCABULARY = 256
 # No two widths are equal, so a swapped dimension cannot go unnoticed.

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 import latentc
-from latentc.backend import backend
+from latentc.driver.backend import backend
+from latentc.driver.options import Options
 from latentc.ir import Op
 from latentc.kernels import launchers
-from latentc.options import Options
 from latentc.passes import PIPELINE
 from latentc.testing import check_rewrite
 from tests.passes.programs import operands, sdpa, spelt_out

@@ -10,8 +10,8 @@ import torch
 import transformers
 
 import latentc
+from latentc.driver.options import Options
 from latentc.ir import op
-from latentc.options import Options
 from tests import families
 
 ROOT = Path(__file__).parent.parent

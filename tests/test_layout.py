@@ -1,15 +1,29 @@
 import ast
+import graphlib
+import importlib
+import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
+import latentc
+from latentc.moved import MOVED
+
 ROOT = Path(__file__).parent.parent
-MAY_IMPORT = {"ir": set(), "kernels": set(), "passes": {"ir"}, "lowering": {"ir", "kernels"}}
+MAY_IMPORT = {"ir": set(), "kernels": {"ir"}, "passes": {"ir"}, "lowering": {"ir", "kernels"}}
+
+
+SOURCES = [path for folder in (*MAY_IMPORT, "latentc") for path in (ROOT / folder).rglob("*.py")]
+
+
+def module_of(path):
+    return ["latentc", *(part for part in path.relative_to(ROOT).with_suffix("").parts if part != "latentc")]
 
 
 def imports(path):
     """The dotted names that a file imports, made absolute."""
-    package = ["latentc", *path.relative_to(ROOT).parent.parts]
+    package = module_of(path.with_name("module.py"))[:-1]
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import):
             yield from (alias.name.split(".") for alias in node.names)
@@ -31,8 +45,37 @@ def test_imports_point_one_way(layer):
             assert name[0] != "latentc" or name[1] in {layer, *MAY_IMPORT[layer]}, path
 
 
-@pytest.mark.parametrize("folder", [*MAY_IMPORT, "latentc"])
-def test_private_torch_modules_are_imported_in_one_place(folder):
-    for path in (ROOT / folder).rglob("*.py"):
-        private = [name for name in imports(path) if name[0] == "torch" and any(part[0] == "_" for part in name)]
-        assert not private or path.name == "torch_internals.py", path
+def test_the_runtime_knows_no_pass_and_the_ir_runs_no_collective():
+    for path in (ROOT / "latentc" / "runtime").rglob("*.py"):
+        assert not [name for name in imports(path) if name[1:2] in (["passes"], ["driver"])], path
+    for path in (ROOT / "ir").rglob("*.py"):
+        assert not [name for name in imports(path) if name[:2] == ["torch", "distributed"]], path
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    modules = {".".join(module_of(path)): path for path in SOURCES}
+    needs = {
+        module: {".".join(name[:end]) for name in imports(path) for end in (-1, None)} & modules.keys()
+        for module, path in modules.items()
+    }
+    assert len(list(graphlib.TopologicalSorter(needs).static_order())) == len(modules)
+
+
+def test_private_calls_are_in_the_two_internals_modules():
+    for path in (path for path in SOURCES if not path.stem.endswith("_internals")):
+        for name in imports(path):
+            assert name[0] != "torch" or not any(part[0] == "_" for part in name), path
+            assert name[0] != "triton" or name[1:2] in ([], ["language"], ["experimental"]), path
+        used = [ast.unparse(node) for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Attribute)]
+        assert not [name for name in used if re.match(r"(torch|triton|aten|fx|dist)(\.\w+)*\._[^_]", name)], path
+
+
+def test_no_two_classes_share_a_name():
+    names = Counter(name for path in SOURCES for name in re.findall(r"^class ([A-Z]\w+)", path.read_text(), re.M))
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+@pytest.mark.parametrize("old", MOVED)
+def test_import_paths_of_earlier_releases(old):
+    assert importlib.import_module(old) is importlib.import_module(MOVED[old])
+    assert callable(latentc.explain) and latentc.report.Report is latentc.Report

@@ -9,7 +9,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from ..steps.arguments import Bounds, Cache, Pages, PerQuery, Results, Teams
 from ..steps.paging import Keys, Places, locate
 from ..steps.plan import MOST_BALANCED, Member, Tiles, take_block, take_tiles
-from ..steps.queries import Block, Rows, address_of, find_rows, load_visible
+from ..steps.queries import Block, QueryRows, address_of, find_rows, load_visible
 from ..steps.softmax import parts_of
 from ..triton_internals import gluon_part
 
@@ -137,7 +137,7 @@ def clear_unused_rows(ring: gl.shared_memory_descriptor, stage: gl.tensor, tiles
 
 @gluon.jit
 def stage_result(
-    spec: gl.constexpr, results: Results, rows: Rows, tiles: Tiles, result: gl.tensor,
+    spec: gl.constexpr, results: Results, rows: QueryRows, tiles: Tiles, result: gl.tensor,
     staging: gl.shared_memory_descriptor,
 ) -> gl.tensor:  # fmt: skip
     """A result leaves by way of shared memory, in whole lines. Returns its rows' addresses, as output or as a part."""
@@ -154,7 +154,7 @@ def stage_result(
 
 @gluon.jit
 def store_staged(
-    staging: gl.shared_memory_descriptor, rows: Rows, targets: gl.tensor, unseen: gl.tensor,
+    staging: gl.shared_memory_descriptor, rows: QueryRows, targets: gl.tensor, unseen: gl.tensor,
     FIRST_COLUMN: gl.constexpr = 0,
 ) -> None:  # fmt: skip
     """An `unseen` row saw no key, but may have gathered NaN."""

@@ -9,17 +9,41 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, warpgroup_mma
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
 
 from ..steps.arguments import Bounds, Cache, Results, Scoring, Teams
 from ..steps.paging import Keys, look_up, open_keys, row_addresses
 from ..steps.plan import Tiles, join_team
 from ..steps.queries import Block, describe_block, find_rows, load_visible
 from ..steps.softmax import advance_softmax, finish_softmax, hide_keys, store_peaks
-from .common import LINES, ROWS_IN_EVERY_WARP, UNSWIZZLED, across, allocate_tiles, arrive_together, clear_unused_rows
-from .common import copy_layout, copy_queries, copy_rows, copy_tile, down, first_row_of, locate_rows, make_barriers
-from .common import product_layout, release_merge, stage_result, store_staged, sync_warps, take_work
+from .common import (
+    LINES,
+    ROWS_IN_EVERY_WARP,
+    UNSWIZZLED,
+    across,
+    allocate_tiles,
+    arrive_together,
+    clear_unused_rows,
+    copy_layout,
+    copy_queries,
+    copy_rows,
+    copy_tile,
+    down,
+    first_row_of,
+    locate_rows,
+    make_barriers,
+    product_layout,
+    release_merge,
+    stage_result,
+    store_staged,
+    sync_warps,
+    take_work,
+)
 
 # Every thread holds a whole ticket.
 TICKET = gl.constexpr(gl.BlockedLayout([8], [32], [4], [0]))

@@ -11,8 +11,13 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, warpgroup_mma
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_init, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    warpgroup_mma,
+    warpgroup_mma_init,
+    warpgroup_mma_wait,
+)
 
 from ..steps.arguments import Bounds, Cache, Results, Scoring, Teams
 from ..steps.codes import decode_e4m3
@@ -20,10 +25,31 @@ from ..steps.paging import Keys, look_up, open_keys, row_addresses
 from ..steps.plan import Member, Tiles, join_team
 from ..steps.queries import Block, find_rows, load_visible
 from ..steps.softmax import advance_softmax, find_interior, finish_softmax, hide_keys, store_peaks
-from .common import LINES, ROWS_IN_EVERY_WARP, UNSWIZZLED, across, allocate_tiles, arrive_together, await_queries
-from .common import clear_unused_rows, copy_layout, copy_queries, copy_rows, copy_tile, down, first_row_of, locate_rows
-from .common import make_barriers, product_layout, reinterpret, release_merge, stage_result, store_staged, sync_warps
-from .common import take_work
+from .common import (
+    LINES,
+    ROWS_IN_EVERY_WARP,
+    UNSWIZZLED,
+    across,
+    allocate_tiles,
+    arrive_together,
+    await_queries,
+    clear_unused_rows,
+    copy_layout,
+    copy_queries,
+    copy_rows,
+    copy_tile,
+    down,
+    first_row_of,
+    locate_rows,
+    make_barriers,
+    product_layout,
+    reinterpret,
+    release_merge,
+    stage_result,
+    store_staged,
+    sync_warps,
+    take_work,
+)
 
 SCORES = gl.constexpr(product_layout(64))
 VALUES = gl.constexpr(copy_layout(64))

@@ -8,16 +8,42 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, warpgroup_mma
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
 
 from ..steps.arguments import Bounds, Cache, Results, Scoring, Teams
 from ..steps.plan import Tiles, join_team
-from ..steps.queries import Block, Rows, Visible, find_rows, load_visible
-from ..steps.softmax import advance_softmax, find_interior, finish_softmax, hide_keys, hide_unselected, load_selection
-from ..steps.softmax import store_peaks
-from .common import LINES, across, allocate_tiles, arrive_together, await_queries, copy_queries, copy_tile, down
-from .common import make_barriers, product_layout, release_merge, stage_result, store_staged, sync_warps, take_work
+from ..steps.queries import Block, QueryRows, Visible, find_rows, load_visible
+from ..steps.softmax import (
+    advance_softmax,
+    find_interior,
+    finish_softmax,
+    hide_keys,
+    hide_unselected,
+    load_selection,
+    store_peaks,
+)
+from .common import (
+    LINES,
+    across,
+    allocate_tiles,
+    arrive_together,
+    await_queries,
+    copy_queries,
+    copy_tile,
+    down,
+    make_barriers,
+    product_layout,
+    release_merge,
+    stage_result,
+    store_staged,
+    sync_warps,
+    take_work,
+)
 
 
 class Ring(NamedTuple):
@@ -34,7 +60,7 @@ class Side(NamedTuple):
 
     q: gl.shared_memory_descriptor
     q_rope: gl.shared_memory_descriptor
-    rows: Rows
+    rows: QueryRows
     visible: Visible
     first_tile: gl.tensor
     interior: tuple
@@ -82,7 +108,9 @@ def copy_tiles(spec: gl.constexpr, cache: Cache, block: Block, tiles: Tiles, key
         row = (block.sequence * cache.content.page_rows + (tiles.first + step) * spec.keys).to(gl.int32)
         await_turn(keys.free, step, 1)
         mbarrier.expect(keys.full.index(stage), 2 * spec.keys * spec.key_width)
-        copy_tile(cache.content.tiles, [row, head * spec.content.width], keys.full.index(stage), keys.tiles.index(stage))
+        copy_tile(
+            cache.content.tiles, [row, head * spec.content.width], keys.full.index(stage), keys.tiles.index(stage)
+        )
         if spec.rope is not None:
             copy_tile(cache.rope.tiles, [row, 0], keys.full.index(stage), keys.rope.index(stage))
         await_turn(values.free, step, 1)

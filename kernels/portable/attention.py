@@ -8,16 +8,24 @@ import triton.language as tl
 from ..steps.arguments import Bounds, Cache, Pages, Results, Scoring, Teams
 from ..steps.paging import Keys, columns_of, load_content, load_field, locate, look_up, open_keys
 from ..steps.plan import MOST_BALANCED, Member, Tiles, join_team, take_block, take_tiles
-from ..steps.queries import Block, Rows, Visible, address_of, find_rows, live, load_rows, load_visible
-from ..steps.softmax import advance_softmax, find_interior, finish_softmax, hide_keys, hide_unselected
-from ..steps.softmax import load_selection, parts_of, store_peaks
+from ..steps.queries import Block, QueryRows, Visible, address_of, find_rows, live, load_rows, load_visible
+from ..steps.softmax import (
+    advance_softmax,
+    find_interior,
+    finish_softmax,
+    hide_keys,
+    hide_unselected,
+    load_selection,
+    parts_of,
+    store_peaks,
+)
 
 
 class Held(NamedTuple):
     """What stays the same from tile to tile."""
 
     block: Block
-    rows: Rows
+    rows: QueryRows
     visible: Visible
     keys: Keys
     last_tile: tl.tensor
@@ -37,7 +45,9 @@ class Running(NamedTuple):
 
 
 @triton.jit
-def attention(spec: tl.constexpr, scoring: Scoring, cache: Cache, bounds: Bounds, plan: Teams, results: Results) -> None:
+def attention(
+    spec: tl.constexpr, scoring: Scoring, cache: Cache, bounds: Bounds, plan: Teams, results: Results
+) -> None:
     member = join_team(spec, plan, results)
     position = member.team * 0
     if spec.balances:
@@ -65,7 +75,9 @@ def attend_block(
     keys = open_keys(cache, block.sequence, tiles.low, tiles.high, tl.arange(0, spec.keys))
     held = Held(block, rows, visible, keys, tiles.last, q, q_rope)
 
-    first, interior_count = find_interior(spec, bounds, rows, visible, tiles) if spec.schedule.interior_loop else (tiles.first, 0)
+    first, interior_count = (
+        find_interior(spec, bounds, rows, visible, tiles) if spec.schedule.interior_loop else (tiles.first, 0)
+    )
     state = Running(
         tl.full([spec.rows], -float("inf"), tl.float32),
         tl.zeros([spec.rows], tl.float32),
@@ -128,7 +140,9 @@ def attend_tile(
 
     score = scoring.change_scores(score, scoring.scale, scoring.softcap)
     if EDGE:
-        score = hide_keys(spec, bounds, held.rows, held.visible, score, key, None if cache.table.base is None else places.stored)
+        score = hide_keys(
+            spec, bounds, held.rows, held.visible, score, key, None if cache.table.base is None else places.stored
+        )
     if bounds.bits.base is not None:
         score = hide_unselected(score, load_selection(spec, bounds, held.rows, first_key), first_key, lane)
     new_probabilities, new_rescale, row_max = advance_softmax(spec, score, scoring.scale, row_max)
@@ -164,7 +178,7 @@ def add_values(
 
 @triton.jit
 def store_accumulator(
-    spec: tl.constexpr, results: Results, rows: Rows, tiles: Tiles, acc: tl.tensor, factor: tl.tensor
+    spec: tl.constexpr, results: Results, rows: QueryRows, tiles: Tiles, acc: tl.tensor, factor: tl.tensor
 ) -> None:
     # A row that saw nothing may have gathered NaN, so it is set to 0 rather than multiplied by it.
     column, unseen = columns_of(spec, spec.output), (factor == 0)[:, None]

@@ -6,7 +6,7 @@ import triton.language as tl
 from ..steps.arguments import Cache, Computed, Matrices, PerQuery
 from ..steps.codes import encode_e4m3
 from ..steps.paging import Places, columns_of, scale_addresses, store_field
-from ..steps.queries import Rows, address_of, live, load_rows
+from ..steps.queries import QueryRows, address_of, live, load_rows
 
 
 @triton.jit
@@ -35,9 +35,9 @@ def write_cache(
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(spec.index_type) * spec.rows + tl.arange(0, spec.rows)
     head, batch, token = tl.program_id(1).to(spec.index_type), row // tokens, row % tokens
-    slot = tl.load(address_of(slots, Rows(row, row < count, batch, token, head)), mask=row < count, other=-1)
+    slot = tl.load(address_of(slots, QueryRows(row, row < count, batch, token, head)), mask=row < count, other=-1)
     stored = (slot >= 0) & (slot < cache.pages * cache.page_size)
-    slot, rows = slot.to(spec.index_type), Rows(row, stored, batch, token, head)
+    slot, rows = slot.to(spec.index_type), QueryRows(row, stored, batch, token, head)
     places = Places(slot // cache.page_size, slot % cache.page_size, head, stored)
     content = load_rows(new_content, rows, columns_of(spec, spec.content), spec.content.width)
     if spec.rope is not None:

@@ -6,7 +6,7 @@ It writes whole tiles, with zeros beside the live keys, so that a reader may loa
 import triton
 import triton.language as tl
 
-from ..steps.arguments import Cache, Matrices, StoredWeight
+from ..steps.arguments import Cache, Matrices, WeightPointers
 from ..steps.codes import decode_e4m3
 from ..steps.paging import columns_of, load_field, locate, look_up, open_keys, scale_addresses
 from ..steps.products import load_weights
@@ -17,7 +17,7 @@ EXPANDED_TILE = tl.constexpr(128)
 
 @triton.jit
 def expand_latent(
-    spec: tl.constexpr, cache: Cache, weight: StoredWeight, out: Matrices, rope_out: Matrices, live_start: Matrices,
+    spec: tl.constexpr, cache: Cache, weight: WeightPointers, out: Matrices, rope_out: Matrices, live_start: Matrices,
     live_end: Matrices, heads: tl.tensor, key_limit: tl.tensor,
 ) -> None:  # fmt: skip
     # As a product, Triton knows what divides it, and can vectorise the stores that it bounds.

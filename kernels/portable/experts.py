@@ -5,21 +5,29 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..steps.arguments import Matrices, StoredWeight
-from ..steps.experts import gate_and_up_channels, gated, load_ids, nth_pairs, scan_pairs, sorted_block, split_gate_and_up
+from ..steps.arguments import Matrices, WeightPointers
+from ..steps.experts import (
+    gate_and_up_channels,
+    gated,
+    load_ids,
+    nth_pairs,
+    scan_pairs,
+    sorted_block,
+    split_gate_and_up,
+)
 from ..steps.products import fp8_product, packed_product
 from ..steps.queries import live
 
 
-class Projection(NamedTuple):
-    """Rows and their scales, the gate's or the down projection's `weight`, and the results."""
+class ExpertOperands(NamedTuple):
+    """QueryRows and their scales, the gate's or the down projection's `weight`, and the results."""
 
     base: tl.tensor
     by_row: tl.tensor
     by_column: tl.tensor
     scales: tl.tensor
-    weight: StoredWeight
-    up: StoredWeight
+    weight: WeightPointers
+    up: WeightPointers
     out: tl.tensor
 
 
@@ -51,8 +59,8 @@ def sort_pairs(spec: tl.constexpr, ids: Matrices, order: tl.tensor, starts: tl.t
 
 @triton.jit
 def project_experts(
-    spec: tl.constexpr, routed: Projection, shared: Projection, ids: Matrices, order: tl.tensor, starts: tl.tensor,
-    tokens: tl.tensor,
+    spec: tl.constexpr, routed: ExpertOperands, shared: ExpertOperands, ids: Matrices, order: tl.tensor,
+    starts: tl.tensor, tokens: tl.tensor,
 ) -> None:  # fmt: skip
     """Gate and up with the activation, or down. The shared experts' tiles come first in the same launch."""
     program, lane = tl.program_id(0), tl.arange(0, spec.rows)
@@ -63,7 +71,9 @@ def project_experts(
             token = (program // (spec.shared.parts * BLOCKS) * spec.rows + lane).to(tl.int64)
             part = (program // BLOCKS % spec.shared.parts).to(tl.int64)
             out_row, skipped = token * spec.shared.parts + part, part * spec.shared.inputs
-            project_tile(spec, spec.shared, shared, ExpertTile(0, token, out_row, token < tokens, program % BLOCKS, skipped))
+            project_tile(
+                spec, spec.shared, shared, ExpertTile(0, token, out_row, token < tokens, program % BLOCKS, skipped)
+            )
             return
         program -= shared_programs
     COLUMN_BLOCKS: tl.constexpr = (spec.routed.columns + spec.keys - 1) // spec.keys
@@ -83,14 +93,14 @@ def project_experts(
 
 @triton.jit
 def project_pairs(
-    spec: tl.constexpr, routed: Projection, expert: tl.tensor, pair: tl.tensor, is_row: tl.tensor, block: tl.tensor
+    spec: tl.constexpr, routed: ExpertOperands, expert: tl.tensor, pair: tl.tensor, is_row: tl.tensor, block: tl.tensor
 ) -> None:
     row = (pair if routed.up.base is None else pair // spec.top_k).to(tl.int64)
     project_tile(spec, spec.routed, routed, ExpertTile(expert.to(tl.int64), row, pair.to(tl.int64), is_row, block, 0))
 
 
 @triton.jit
-def project_tile(spec: tl.constexpr, kind: tl.constexpr, given: Projection, tile: ExpertTile) -> None:
+def project_tile(spec: tl.constexpr, kind: tl.constexpr, given: ExpertOperands, tile: ExpertTile) -> None:
     column = tile.column_block * spec.keys + tl.arange(0, spec.keys)
     out_row = given.out + tile.out_row * kind.columns
     if not kind.is_packed:
@@ -108,7 +118,7 @@ def weight_row(weight: Matrices, expert: tl.tensor, row: tl.tensor) -> tl.tensor
 
 @triton.jit
 def plain_tile(
-    spec: tl.constexpr, kind: tl.constexpr, given: Projection, tile: ExpertTile, column: tl.tensor
+    spec: tl.constexpr, kind: tl.constexpr, given: ExpertOperands, tile: ExpertTile, column: tl.tensor
 ) -> tl.tensor:
     """`[rows, columns]`"""
     depth, channel = tl.arange(0, spec.depth).to(spec.index_type), column.to(tl.int64)[None, :]
@@ -135,7 +145,7 @@ def plain_tile(
 
 
 @triton.jit
-def packed_tile(spec: tl.constexpr, kind: tl.constexpr, given: Projection, tile: ExpertTile) -> tl.tensor:
+def packed_tile(spec: tl.constexpr, kind: tl.constexpr, given: ExpertOperands, tile: ExpertTile) -> tl.tensor:
     """`[columns, rows]`. One product takes both the gate's channels and the up projection's."""
     if given.up.base is None:
         lane, is_up = tl.arange(0, spec.keys), tl.zeros([spec.keys], tl.int1)
@@ -164,7 +174,7 @@ def packed_tile(spec: tl.constexpr, kind: tl.constexpr, given: Projection, tile:
 
 @triton.jit
 def gate_or_up(
-    given: Projection, expert: tl.tensor, row: tl.tensor, is_up: tl.tensor, ALIGNMENTS: tl.constexpr,
+    given: ExpertOperands, expert: tl.tensor, row: tl.tensor, is_up: tl.tensor, ALIGNMENTS: tl.constexpr,
     LEVEL: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Where each channel's codes, scales or factor start, by `LEVEL`."""
@@ -191,5 +201,7 @@ def sum_experts(
         # A pair without an expert stored nothing. What is read in its place is dropped, not weighted.
         total += tl.where((expert >= 0) & (expert < spec.experts), weight * row.to(tl.float32), 0.0)
     for part in tl.static_range(spec.shared_parts):
-        total += tl.load(shared + (token * spec.shared_parts + part) * spec.size + column, is_column, 0.0).to(tl.float32)
+        total += tl.load(shared + (token * spec.shared_parts + part) * spec.size + column, is_column, 0.0).to(
+            tl.float32
+        )
     tl.store(out + token * spec.size + column, total.to(out.dtype.element_ty), mask=is_column)

@@ -6,7 +6,7 @@ import triton.language as tl
 from ..steps.arguments import Bounds, Cache, Computed, Matrices, PerQuery
 from ..steps.codes import decode_e4m3
 from ..steps.paging import columns_of, load_field, locate, look_up, open_keys, scale_addresses
-from ..steps.queries import Rows, Visible, address_of, apply_mask, find_queries, find_span, load_rows, load_visible
+from ..steps.queries import QueryRows, Visible, address_of, apply_mask, find_queries, find_span, load_rows, load_visible
 from ..steps.selection import break_ties, find_threshold, nth_set_bit, with_flags
 
 
@@ -20,7 +20,9 @@ def indexer_scores(
     block, rows = find_queries(bounds, own_block, tl.arange(0, spec.rows), spec.rows)
     pair, column = tl.arange(0, spec.rows * spec.padded_heads).to(spec.index_type), columns_of(spec, spec.content)
     query, head = block.number * spec.rows + pair // spec.padded_heads, pair % spec.padded_heads
-    pairs = Rows(query, (query < block.query_count) & (head < spec.heads), block.batch, block.first_token + query, head)
+    pairs = QueryRows(
+        query, (query < block.query_count) & (head < spec.heads), block.batch, block.first_token + query, head
+    )
     q_operand = tl.trans(as_operand(spec, load_rows(q, pairs, column, spec.content.width)))
     weight = tl.load(address_of(weights, pairs), mask=pairs.is_query, other=0.0).to(tl.float32)
 
@@ -43,7 +45,7 @@ def indexer_scores(
         score = tl.sum(weighted.reshape(spec.keys, spec.rows, spec.padded_heads), 2)
         if spec.content.groups:
             score *= tl.load(scale_addresses(spec.content, cache, places), mask=places.stored, other=0.0)[:, None]
-        # Rows of `scores` are padded to whole tiles, and the selection applies the bounds.
+        # QueryRows of `scores` are padded to whole tiles, and the selection applies the bounds.
         tl.store(score_row[None, :] + key[:, None], score, mask=rows.is_query[None, :])
 
 
@@ -91,7 +93,9 @@ def select_topk(
             least, most = tl.where(shown & (tile < least), tile, least), tl.where(tile > most, tile, most)
             seen += shown.to(tl.int32)
         tiles += (tile,)
-    candidates = tl.maximum(end - tl.maximum(start, first), 0) if bounds.mask.base is None and sources is None else tl.sum(seen)
+    candidates = (
+        tl.maximum(end - tl.maximum(start, first), 0) if bounds.mask.base is None and sources is None else tl.sum(seen)
+    )
     threshold, reached = find_threshold(tiles, end - first, tl.min(least), tl.max(most), candidates, k)
 
     winners = tl.zeros([spec.keys // 32], tl.uint32)
@@ -123,13 +127,13 @@ def select_topk(
 
 @triton.jit
 def load_padded(row: tl.tensor, column: tl.tensor, end: tl.tensor) -> tl.tensor:
-    # Rows are padded, and a bound that is a multiple of 4 keeps the load vectorised.
+    # QueryRows are padded, and a bound that is a multiple of 4 keeps the load vectorised.
     return tl.load(row + column, mask=column < tl.cdiv(end, 4) * 4, other=0)
 
 
 @triton.jit
 def apply_bounds(
-    spec: tl.constexpr, bounds: Bounds, query: Rows, visible: Visible, source_row: tl.tensor, score: tl.tensor,
+    spec: tl.constexpr, bounds: Bounds, query: QueryRows, visible: Visible, source_row: tl.tensor, score: tl.tensor,
     column: tl.tensor,
 ) -> tuple:  # fmt: skip
     seen = column < visible.end if bounds.key_start.base is None else (column >= visible.start) & (column < visible.end)

@@ -11,7 +11,7 @@ import triton.language as tl
 
 from ..steps.arguments import Results
 from ..steps.plan import MOST_SPLITS, SHARE_FIELDS
-from ..steps.queries import Rows, address_of, live, quotient
+from ..steps.queries import QueryRows, address_of, live, quotient
 from ..steps.softmax import LN2, exp_of, log_sum_exp, sink_odds
 
 
@@ -120,9 +120,11 @@ def store_merged(
     number = share.first_row + (row * results.heads if spec.per_head else row)
     query = number // results.heads if spec.wide else quotient(number, results.heads)
     batch = query // share.tokens if spec.wide else quotient(query, share.tokens)
-    rows = Rows(row, row < share.row_count, batch, query - batch * share.tokens, number - query * results.heads)
+    rows = QueryRows(row, row < share.row_count, batch, query - batch * share.tokens, number - query * results.heads)
     if results.sinks.base is not None:
-        factor *= tl.where(row_max == -float("inf"), 0.0, 1 / (1 + sink_odds(spec, results, rows, row_max, lse, factor)))
+        factor *= tl.where(
+            row_max == -float("inf"), 0.0, 1 / (1 + sink_odds(spec, results, rows, row_max, lse, factor))
+        )
     out, is_row = address_of(results.out, rows), rows.is_query
     if len(row.shape) > 0:
         out, factor, is_row = out[:, None], factor[:, None], is_row[:, None]

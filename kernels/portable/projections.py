@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..steps.arguments import Matrices, StoredWeight
+from ..steps.arguments import Matrices, WeightPointers
 from ..steps.codes import e4m3_as_bfloat16, e4m3_values, encode_e4m3, scale_values
 from ..steps.products import fp8_product, load_runs, load_weights, offsets_in_step, packed_product
 from ..steps.queries import live
@@ -51,7 +51,11 @@ def project(spec: tl.constexpr, rows: tl.tensor, weight: Output, tokens: tl.tens
     token = tl.program_id(1).to(tl.int64) * spec.rows + tl.arange(0, spec.rows)
     along = offsets_in_step(spec.depth, spec.parts)
     # A column past the end repeats the last one, so that whole steps need no mask on the weights.
-    channel, row, depth = tl.minimum(column, own.columns - 1)[:, None], token[None, :], tl.arange(0, spec.depth)[:, None]
+    channel, row, depth = (
+        tl.minimum(column, own.columns - 1)[:, None],
+        token[None, :],
+        tl.arange(0, spec.depth)[:, None],
+    )
     acc = tl.zeros([spec.keys, spec.rows] if spec.parts == 1 else [spec.parts, spec.keys, spec.rows], tl.float32)
     if spec.parts > 1:
         channel, row = channel[None, :, :], row[None, :, :]
@@ -80,7 +84,9 @@ def packed_project(
     columns = own.columns // 16 * 16 if spec.aligned else own.columns  # so that Triton can vectorise the store
     channel, row = tl.minimum(column, columns - 1), tl.minimum(token, tokens - 1)
     codes = own.base + channel * (spec.width // spec.packing.per_byte)
-    scales = own.scales + channel // spec.packing.block_rows * ((spec.width + spec.packing.group - 1) // spec.packing.group)
+    scales = own.scales + channel // spec.packing.block_rows * (
+        (spec.width + spec.packing.group - 1) // spec.packing.group
+    )
     if rows_scales is None:
         acc = packed_product(spec, spec.packing, rows + row * spec.width, token < tokens, codes, scales, spec.width)
     else:
@@ -102,7 +108,9 @@ def project_heads(spec: tl.constexpr, source: Matrices, weight: Matrices, out: M
     acc = tl.zeros([spec.rows, spec.keys], tl.float32)
     for first in tl.range(0, spec.inputs, spec.depth):
         depth = first + tl.arange(0, spec.depth).to(spec.index_type)
-        values = tl.load(source_row[:, None] + depth[None, :] * source.by_column, live(row < rows, depth, spec.inputs), 0.0)
+        values = tl.load(
+            source_row[:, None] + depth[None, :] * source.by_column, live(row < rows, depth, spec.inputs), 0.0
+        )
         stored = live(depth < spec.inputs, column, spec.outputs)
         weights = tl.load(weight_column[None, :] + depth[:, None] * weight.by_row, mask=stored, other=0.0)
         acc = tl.dot(values, weights, acc, input_precision=spec.precision)
@@ -111,7 +119,7 @@ def project_heads(spec: tl.constexpr, source: Matrices, weight: Matrices, out: M
 
 
 @triton.jit
-def packed_heads(spec: tl.constexpr, source: Matrices, weight: StoredWeight, out: Matrices, rows: tl.tensor) -> None:
+def packed_heads(spec: tl.constexpr, source: Matrices, weight: WeightPointers, out: Matrices, rows: tl.tensor) -> None:
     """Each head's rows by its own packed matrix, or by that matrix's transpose."""
     # The tiles of one row's outputs run side by side, and share its reads.
     TILES: tl.constexpr = (spec.outputs + spec.keys - 1) // spec.keys
@@ -131,7 +139,9 @@ def packed_heads(spec: tl.constexpr, source: Matrices, weight: StoredWeight, out
             if spec.scales_by_step:
                 offsets = offsets_in_step(spec.keys, 1)
                 stored = load_runs(starts, first_column, offsets, spec.outputs, spec.outputs % spec.keys == 0)
-                scale = tl.load(scales + first // BLOCK_ROWS * weight.scales.by_row + first_column // spec.packing.group)
+                scale = tl.load(
+                    scales + first // BLOCK_ROWS * weight.scales.by_row + first_column // spec.packing.group
+                )
                 weights = e4m3_as_bfloat16(stored) if spec.in_pairs else e4m3_values(stored, spec.native_fp8)
                 product = tl.dot(tl.trans(weights.to(spec.element)), values, input_precision=spec.precision)
                 acc += product * scale_values(scale, spec.packing.scale, spec.native_fp8)
@@ -145,7 +155,10 @@ def packed_heads(spec: tl.constexpr, source: Matrices, weight: StoredWeight, out
         acc = packed_product(spec, spec.packing, source_row, is_row, codes, scales, spec.inputs)
     if weight.factor.base is not None:
         acc *= tl.load(weight.factor.base + head * weight.factor.by_matrix)
-    out_row, stored_out = out.base + head * out.by_matrix + row * out.by_row, (column < spec.outputs)[:, None] & is_row[None, :]
+    out_row, stored_out = (
+        out.base + head * out.by_matrix + row * out.by_row,
+        (column < spec.outputs)[:, None] & is_row[None, :],
+    )
     tl.store(out_row[None, :] + column[:, None], acc.to(spec.element), mask=stored_out)
 
 

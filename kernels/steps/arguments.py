@@ -18,7 +18,7 @@ class PerQuery(NamedTuple):
 
 
 class Computed(NamedTuple):
-    """Rows that a kernel computes as it loads them, if there is a `formula`."""
+    """QueryRows that a kernel computes as it loads them, if there is a `formula`."""
 
     base: tl.tensor
     by_batch: tl.tensor
@@ -36,7 +36,7 @@ class Matrices(NamedTuple):
     by_column: tl.tensor
 
 
-class StoredWeight(NamedTuple):
+class WeightPointers(NamedTuple):
     base: tl.tensor
     by_matrix: tl.tensor
     by_row: tl.tensor

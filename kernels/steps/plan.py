@@ -75,7 +75,9 @@ def measure_line(spec: tl.constexpr, plan: Teams, bounds: Bounds, every: tl.tens
         attends &= counts > 0
         last_ends = bounds.key_end.base + (lasts - 1) * bounds.key_end.by_token
     else:
-        last_ends = bounds.key_end.base + every * bounds.key_end.by_batch + (bounds.tokens - 1) * bounds.key_end.by_token
+        last_ends = (
+            bounds.key_end.base + every * bounds.key_end.by_batch + (bounds.tokens - 1) * bounds.key_end.by_token
+        )
     highs = tl.load(last_ends, mask=attends, other=0)
     costs = tl.cdiv(tl.minimum(tl.maximum(highs, 0), bounds.key_limit).to(tl.int32), spec.keys)
     if bounds.key_start.base is not None:
@@ -167,7 +169,9 @@ def take_tiles(
         place = tl.where(plan.teams > 0, 2, 1) * member.program + starts_block if spec.balances else member.program
         share = results.shares + place * SHARE_FIELDS
         tl.store(share, row_count.to(tl.int32))
-        within = block.number * spec.rows if spec.value is None else block.number * spec.rows * results.heads + block.head
+        within = (
+            block.number * spec.rows if spec.value is None else block.number * spec.rows * results.heads + block.head
+        )
         tl.store(share + 1, (block.batch * bounds.tokens + block.first_token) * results.heads + within)
         tl.store(share + 2, split.number)
         tl.store(share + 3, split.splits)

@@ -132,4 +132,6 @@ def fp8_product(
             product = tl.dot(e4m3_values(values, False).to(tl.float16), e4m3_values(stored, False).to(tl.float16))
         acc += product * factors
     acc = tl.trans(acc)
-    return acc if packing.group < WIDTH else acc * scale_values(tl.load(scales[:, None]), packing.scale, spec.native_fp8)
+    return (
+        acc if packing.group < WIDTH else acc * scale_values(tl.load(scales[:, None]), packing.scale, spec.native_fp8)
+    )

@@ -17,7 +17,7 @@ class Block(NamedTuple):
     head: tl.tensor  # where keys are per head
 
 
-class Rows(NamedTuple):
+class QueryRows(NamedTuple):
     number: tl.tensor  # within their sequence
     is_query: tl.tensor
     batch: tl.tensor
@@ -89,24 +89,26 @@ def find_queries(bounds: Bounds, block: tl.tensor, offsets: tl.tensor, TILE: tl.
     sequence, number = search_sequence(bounds, block, 1, TILE)
     found = describe_block(bounds, sequence, number, 0, True)
     row = number * TILE + offsets
-    return found, Rows(row, row < found.query_count, found.batch, found.first_token + row, 0)
+    return found, QueryRows(row, row < found.query_count, found.batch, found.first_token + row, 0)
 
 
 @triton.jit
-def find_rows(spec: tl.constexpr, block: Block, offsets: tl.tensor) -> Rows:
+def find_rows(spec: tl.constexpr, block: Block, offsets: tl.tensor) -> QueryRows:
     row = block.number * spec.rows + offsets
     head = row % spec.heads if spec.value is None else block.head
-    return Rows(row, row // spec.heads < block.query_count, block.batch, block.first_token + row // spec.heads, head)
+    return QueryRows(
+        row, row // spec.heads < block.query_count, block.batch, block.first_token + row // spec.heads, head
+    )
 
 
 @triton.jit
-def address_of(tensor: PerQuery, rows: Rows) -> tl.tensor:
+def address_of(tensor: PerQuery, rows: QueryRows) -> tl.tensor:
     address = tensor.base + rows.batch * tensor.by_batch + rows.token * tensor.by_token
     return address if tensor.by_head is None else address + rows.head * tensor.by_head
 
 
 @triton.jit
-def load_rows(tensor: Computed, rows: Rows, column: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+def load_rows(tensor: Computed, rows: QueryRows, column: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     """0 beyond the queries and beyond `WIDTH`. A formula's result is in fp32."""
     if tensor.formula is None:
         addresses = address_of(tensor, rows)[:, None] + column[None, :] * tensor.by_column
@@ -117,12 +119,12 @@ def load_rows(tensor: Computed, rows: Rows, column: tl.tensor, WIDTH: tl.constex
 
 
 @triton.jit
-def load_bound(bound: PerQuery, rows: Rows, limit: tl.tensor) -> tl.tensor:
+def load_bound(bound: PerQuery, rows: QueryRows, limit: tl.tensor) -> tl.tensor:
     return tl.minimum(tl.maximum(tl.load(address_of(bound, rows), mask=rows.is_query, other=0), 0), limit).to(tl.int32)
 
 
 @triton.jit
-def load_visible(bounds: Bounds, block: Block, rows: Rows) -> Visible:
+def load_visible(bounds: Bounds, block: Block, rows: QueryRows) -> Visible:
     if bounds.key_end.base is None:
         end = tl.where(rows.is_query, bounds.key_limit, 0).to(tl.int32)
     else:

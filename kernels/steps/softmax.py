@@ -9,7 +9,7 @@ import triton.language as tl
 
 from .arguments import Bounds, Results
 from .plan import Tiles
-from .queries import Rows, Visible, address_of, apply_mask
+from .queries import QueryRows, Visible, address_of, apply_mask
 
 LOG2E = tl.constexpr(1.4426950408889634)
 LN2 = tl.constexpr(0.6931471805599453)
@@ -21,7 +21,7 @@ def exp_of(spec: tl.constexpr, difference: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def find_interior(spec: tl.constexpr, bounds: Bounds, rows: Rows, visible: Visible, tiles: Tiles) -> tuple:
+def find_interior(spec: tl.constexpr, bounds: Bounds, rows: QueryRows, visible: Visible, tiles: Tiles) -> tuple:
     """The first and the count of the tiles that every row sees whole, which need no masking."""
     first = tl.maximum(tiles.first, tl.cdiv(tl.max(visible.start, 0), spec.keys))
     last = tl.minimum(tiles.last, tl.min(tl.where(rows.is_query, visible.end, bounds.key_limit), 0) // spec.keys)
@@ -31,7 +31,7 @@ def find_interior(spec: tl.constexpr, bounds: Bounds, rows: Rows, visible: Visib
 
 @triton.jit
 def hide_keys(
-    spec: tl.constexpr, bounds: Bounds, rows: Rows, visible: Visible, score: tl.tensor, key: tl.tensor,
+    spec: tl.constexpr, bounds: Bounds, rows: QueryRows, visible: Visible, score: tl.tensor, key: tl.tensor,
     stored: tl.tensor = None,
 ) -> tl.tensor:  # fmt: skip
     seen = key[None, :] < visible.end[:, None]
@@ -47,7 +47,7 @@ def hide_keys(
 
 
 @triton.jit
-def load_selection(spec: tl.constexpr, bounds: Bounds, rows: Rows, first_key: tl.tensor) -> tuple:
+def load_selection(spec: tl.constexpr, bounds: Bounds, rows: QueryRows, first_key: tl.tensor) -> tuple:
     """The words that hold a tile's bits."""
     words = ()
     for number in tl.static_range(0 if bounds.bits.base is None else (spec.keys + 31) // 32):
@@ -92,7 +92,7 @@ def log_sum_exp(spec: tl.constexpr, row_max: tl.tensor, row_sum: tl.tensor) -> t
 
 @triton.jit
 def sink_odds(
-    spec: tl.constexpr, results: Results, rows: Rows, row_max: tl.tensor, lse: tl.tensor, factor: tl.tensor
+    spec: tl.constexpr, results: Results, rows: QueryRows, row_max: tl.tensor, lse: tl.tensor, factor: tl.tensor
 ) -> tl.tensor:
     """The sink's probability over that of all keys. `factor` is 1 over their sum."""
     sink = tl.load(results.sinks.base + rows.head * results.sinks.by_head).to(tl.float32)
@@ -100,14 +100,14 @@ def sink_odds(
 
 
 @triton.jit
-def parts_of(spec: tl.constexpr, results: Results, rows: Rows, tiles: Tiles) -> tl.tensor:
+def parts_of(spec: tl.constexpr, results: Results, rows: QueryRows, tiles: Tiles) -> tl.tensor:
     """The numbers of the rows' partial results."""
     return tiles.first_part + rows.number % spec.rows * results.part_stride
 
 
 @triton.jit
 def finish_softmax(
-    spec: tl.constexpr, results: Results, rows: Rows, tiles: Tiles, row_max: tl.tensor, row_sum: tl.tensor
+    spec: tl.constexpr, results: Results, rows: QueryRows, tiles: Tiles, row_max: tl.tensor, row_sum: tl.tensor
 ) -> tl.tensor:
     """Stores the log-sum-exp. Returns the factor that normalises each row: 0 for one that saw nothing."""
     lse = log_sum_exp(spec, row_max, tl.where(row_sum == 0, 1.0, row_sum))
@@ -128,7 +128,7 @@ def finish_softmax(
 
 @triton.jit
 def store_peaks(
-    spec: tl.constexpr, results: Results, rows: Rows, tiles: Tiles, largest: tl.tensor, factor: tl.tensor,
+    spec: tl.constexpr, results: Results, rows: QueryRows, tiles: Tiles, largest: tl.tensor, factor: tl.tensor,
     FIRST_HALF: tl.constexpr = 0, LAST_HALF: tl.constexpr = 1,
 ) -> tl.tensor:  # fmt: skip
     """Under 16-bit queries a partial result is kept in fp16, as a fraction of the peak of its half of the row.

@@ -43,7 +43,7 @@ class Metadata(NamedTuple):
         return {"block_table": self.block_table, "key_end": self.key_end, "query_start_loc": self.query_start_loc}
 
 
-class Builder:
+class MetadataBuilder:
     """Addresses a cache whose pages have `page_size` rows. A subclass may override any one derivation."""
 
     def __init__(self, page_size: int, rope: Rope | None = None) -> None:
@@ -93,11 +93,14 @@ class Builder:
         )
 
 
-class IndexerBuilder(Builder):
+Builder = MetadataBuilder  # its name in the first release
+
+
+class IndexerBuilder(MetadataBuilder):
     """For the indexer's key cache. The group runs no attention, so it cannot advance a batch."""
 
 
-class AttentionBuilder(Builder):
+class AttentionBuilder(MetadataBuilder):
     """For the latent cache. Its group runs attention, and so is the one that advances a batch between drafts."""
 
     def advance(self, batch: Batch, max_length: int) -> Batch:
@@ -118,7 +121,7 @@ class StepMetadata(NamedTuple):
     slots: dict[str, Tensor]
 
 
-def build_metadata(builders: Mapping[str, Builder], batch: Batch, checked: bool = False) -> StepMetadata:
+def build_metadata(builders: Mapping[str, MetadataBuilder], batch: Batch, checked: bool = False) -> StepMetadata:
     """Every group's metadata, once for all of its layers. `checked` also checks values that are on a GPU."""
     if not torch.compiler.is_compiling():
         batch.check(checked)

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from ..ir import torch_internals as internals
-from .plain_steps import PlainStep
 
 T = TypeVar("T")
 Work = Callable[[], None]
@@ -19,6 +18,19 @@ Work = Callable[[], None]
 _MOST_GRAPHS = 16
 _CAPTURING = threading.Lock()
 _deferred: contextvars.ContextVar[list[Work] | None] = contextvars.ContextVar("deferred", default=None)
+# Ops without results that hand their work to `capture.defer`. They may take tensors that are on the host.
+DEFERRING_OPS: set[Any] = set()
+
+
+class PlainStep(NamedTuple):
+    """The device, and the places of inputs by how a replay treats them."""
+
+    device: torch.device
+    fixed: list[int]  # read where they lie
+    copied: list[int]  # the others
+    on_host: list[int]
+    written: list[int]
+    counters: list[int]  # those of the written that are a single number, with memory of their own
 
 
 def defer(work: Work) -> bool:

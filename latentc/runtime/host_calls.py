@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from . import capture
-from .plain_steps import DEFERRING_OPS
+from .capture import DEFERRING_OPS
 
 _ROWS: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 _NUMBERS = itertools.count()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
-from ..hf import CACHE_KEYWORD
+from ..integrations.hf import CACHE_KEYWORD
 from . import host_calls
 from .batch import Batch
 from .builders import build_metadata

@@ -91,7 +91,7 @@ class Access:
         return Access(self.node, (*self.index[:dim], index, *self.index[dim + 1 :]))
 
 
-class Gain(NamedTuple):
+class ScaleFactor(NamedTuple):
     """A tensor that multiplies something, or divides it."""
 
     access: Access

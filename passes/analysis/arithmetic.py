@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from ..graph import arguments
-from .access import Access, Axis, Gain
+from .access import Access, Axis, ScaleFactor
 from .contraction import Contraction, as_fused_sum
 from .tracer import Tracer
 
@@ -55,10 +55,10 @@ def _multiple(tracer: Tracer, access: Access) -> tuple[float, Access] | None:
     return None
 
 
-def as_gained(tracer: Tracer, access: Access, key: Sequence[Axis]) -> tuple[Access, Gain] | None:
+def as_scaled_by_tensor(tracer: Tracer, access: Access, key: Sequence[Axis]) -> tuple[Access, ScaleFactor] | None:
     """`access` as a tensor times, or over, another that is the same for every key."""
     readings = [
-        (tracer.look(tensor), Gain(tracer.look(other), divides))
+        (tracer.look(tensor), ScaleFactor(tracer.look(other), divides))
         for tensor, other, divides in _factors(tracer, access)
         if isinstance(other, Access) and not tracer.look(other).varies_along(key)
     ]

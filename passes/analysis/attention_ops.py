@@ -59,9 +59,9 @@ def emit_over_latent(
     # The op chooses where to apply plain matrices. Anything else is absorbed here.
     if keys and values and keys.is_one_matrix and values.is_one_matrix:
         operands["key_weight"], operands["value_weight"] = (_matrix(build, x, roles, dtype) for x in (keys, values))
-        operands["q"] = build.cast(_gained(build, q, keys, roles), dtype)
+        operands["q"] = build.cast(_scaled_by(build, q, keys, roles), dtype)
         results = _attend(build, attention, selection, roles, operands)
-        out = _gained(build, build.item(results, 0), values, roles)
+        out = _scaled_by(build, build.item(results, 0), values, roles)
     else:
         operands["q"] = build.cast(emit_applied(build, keys, q, roles.rows, backwards=True), dtype) if keys else q
         results = _attend(build, attention, selection, roles, operands)
@@ -84,7 +84,9 @@ def _working_dtype(build: Materialiser, terms: Sequence[Term], *projections: Pro
     """The attention's own, unless that is fp16 and a scale changes places, which may be what keeps a value in range."""
     parts: list[Term | Monomial] = [*terms, *(monomial for side in projections if side for monomial in side.weight)]
     factors = [term.factor / terms[0].factor for term in terms[1:]] + [part.factor for part in parts[len(terms) :]]
-    moves = any(part.gains or part.exceeds_fp16 for part in parts) or not all(math.isclose(abs(f), 1) for f in factors)
+    moves = any(part.scale_factors or part.exceeds_fp16 for part in parts) or not all(
+        math.isclose(abs(f), 1) for f in factors
+    )
     dtype = value(build.anchor).dtype
     return torch.float32 if dtype == torch.float16 and moves else dtype
 
@@ -99,18 +101,18 @@ def _matrix(build: Materialiser, projection: Projection, roles: Roles, dtype: to
     return build.cast(build.tensor(matrix, roles.heads, projection.outputs, [projection.width]), dtype)
 
 
-def _gained(build: Materialiser, rows: fx.Node, projection: Projection, roles: Roles) -> fx.Node:
+def _scaled_by(build: Materialiser, rows: fx.Node, projection: Projection, roles: Roles) -> fx.Node:
     """Scales on a projection's outputs move to the queries or the result, so that no weight is copied."""
     (monomial,) = projection.weight
-    return build.gained(rows, monomial.factor, monomial.gains, *roles.rows, projection.outputs)
+    return build.scaled_by(rows, monomial.factor, monomial.scale_factors, *roles.rows, projection.outputs)
 
 
 def _query(build: Materialiser, term: Term, roles: Roles, dtype: torch.dtype, factor: float = 1.0) -> fx.Node:
     groups = *roles.rows, [term.width]
     query = build.tensor(term.query, *groups)
-    if factor != 1 or term.gains:
+    if factor != 1 or term.scale_factors:
         query = build.cast(query, torch.promote_types(value(query).dtype, dtype))
-    return build.cast(build.gained(query, factor, term.gains, *groups), dtype)
+    return build.cast(build.scaled_by(query, factor, term.scale_factors, *groups), dtype)
 
 
 def _rope(

@@ -12,7 +12,6 @@ from ...ir.checks import INTEGERS
 from ..graph import arguments, number, op_name, value
 from .access import Access, Axis, Index, size_of
 from .conditions import Condition
-from .constants import is_far_from_wrapping
 from .materialise import Group, Materialiser
 from .tracer import Tracer
 
@@ -199,7 +198,7 @@ def linear_form(tracer: Tracer, operand: Any, key: Sequence[Axis]) -> Linear | N
         else:
             return None
         if term is None or not all(
-            isinstance(t, Access) or is_far_from_wrapping(tracer, t, dtype) for _, t in term.terms
+            isinstance(t, Access) or tracer.is_far_from_wrapping(t, dtype) for _, t in term.terms
         ):
             return None
         form = form.plus(term, sign)

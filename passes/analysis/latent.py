@@ -8,7 +8,7 @@ import sympy
 
 from ...ir import op_class
 from ..graph import Decline, op_name
-from .access import ZERO, Access, Axis, Gain, Index
+from .access import ZERO, Access, Axis, Index, ScaleFactor
 from .arithmetic import scaled
 from .contraction import CONTRACTIONS, Contraction
 from .lineage import origin
@@ -23,13 +23,13 @@ class ExpandedCache(Decline):
 
 
 class Term(NamedTuple):
-    """`factor * product(gains) * sum over width of query * key`."""
+    """`factor * product(scale_factors) * sum over width of query * key`."""
 
     factor: float
     query: Access
     key: Access
     width: Axis
-    gains: tuple[Gain, ...]
+    scale_factors: tuple[ScaleFactor, ...]
     exceeds_fp16: bool = False
 
     def part(self, tracer: Tracer, start: sympy.Expr, size: sympy.Expr) -> "Term":
@@ -53,7 +53,7 @@ class Latent:
 def terms_of(tracer: Tracer, attention: SoftmaxAttention) -> Iterator[Term]:
     if not attention.scores.products:
         raise Decline("its scores are not a product of queries and keys, with a scale, a soft cap or a mask")
-    for factor, product, gains in attention.scores.products:
+    for factor, product, scale_factors in attention.scores.products:
         if len(product.summed) != 1:
             raise Decline("a product of queries and keys does not run over exactly one axis")
         # With a single key there is no key axis to tell by. Keys never vary along more axes than queries then.
@@ -61,7 +61,7 @@ def terms_of(tracer: Tracer, attention: SoftmaxAttention) -> Iterator[Term]:
         if sides is None:
             raise Decline("both sides of a product in its scores depend on the key")
         multiplier, key = scaled(tracer, sides[0])
-        yield Term(factor * multiplier, sides[1], key, product.summed[0], gains, product.exceeds_fp16)
+        yield Term(factor * multiplier, sides[1], key, product.summed[0], scale_factors, product.exceeds_fp16)
 
 
 def _narrower_first(product: Contraction) -> tuple[Access, Access]:

@@ -8,7 +8,7 @@ from torch import fx
 
 from ..builder import Builder
 from ..graph import Decline, shape
-from .access import ONE, Access, Axis, Gain, Index, size_of
+from .access import ONE, Access, Axis, Index, ScaleFactor, size_of
 from .tracer import Tracer
 
 Group = Sequence[Axis]
@@ -63,9 +63,9 @@ class Materialiser(Builder):
             total = self.add(total, self.mul(self.tensor(counted, *groups, broadcast=True), step))
         return total
 
-    def gained(self, node: fx.Node, factor: float, gains: Sequence[Gain], *groups: Group) -> fx.Node:
-        """`node`, whose dimensions hold `groups`, times `factor` and `gains`."""
-        for access, divides in gains:
+    def scaled_by(self, node: fx.Node, factor: float, scale_factors: Sequence[ScaleFactor], *groups: Group) -> fx.Node:
+        """`node`, whose dimensions hold `groups`, times `factor` and `scale_factors`."""
+        for access, divides in scale_factors:
             node = (self.div if divides else self.mul)(node, self.tensor(access, *groups, broadcast=True))
         return node if factor == 1 else self.mul(node, factor)
 

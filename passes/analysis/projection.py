@@ -9,8 +9,8 @@ import torch
 from torch import fx
 
 from ..graph import value
-from .access import ONE, Access, Axis, Gain, Index
-from .arithmetic import as_gained, as_sum, scaled
+from .access import ONE, Access, Axis, Index, ScaleFactor
+from .arithmetic import as_scaled_by_tensor, as_sum, scaled
 from .contraction import Contraction, as_contraction
 from .materialise import Group, Materialiser
 from .tracer import Tracer
@@ -21,21 +21,21 @@ _RANK_ONE = Axis("rank", ONE)
 
 
 class Monomial(NamedTuple):
-    """`factor * product(gains) * product(matrices)`, summed over `inner`."""
+    """`factor * product(scale_factors) * product(matrices)`, summed over `inner`."""
 
     factor: float
-    gains: tuple[Gain, ...] = ()
+    scale_factors: tuple[ScaleFactor, ...] = ()
     matrices: tuple[Access, ...] = ()
     inner: tuple[Axis, ...] = ()
     exceeds_fp16: bool = False
 
     @property
     def axes(self) -> set[Axis]:
-        parts = (*self.matrices, *(gain.access for gain in self.gains))
+        parts = (*self.matrices, *(scale_factor.access for scale_factor in self.scale_factors))
         return {axis for part in parts for axis in part.axes} - set(self.inner)
 
-    def times(self, factor: float, *gains: Gain) -> "Monomial":
-        return self._replace(factor=self.factor * factor, gains=(*self.gains, *gains))
+    def times(self, factor: float, *scale_factors: ScaleFactor) -> "Monomial":
+        return self._replace(factor=self.factor * factor, scale_factors=(*self.scale_factors, *scale_factors))
 
     def renamed(self, old: Axis, new: Axis) -> "Monomial":
         renaming = {old: Index.over([new])}
@@ -95,24 +95,24 @@ def as_projection(
 
 def _terms(tracer: Tracer, access: Access, outputs: set[Axis], key: Sequence[Axis], depth: int) -> list[_Term]:
     factor, access = scaled(tracer, access)
-    as_it_is = [_Term(Monomial(factor, (Gain(access),)))]
+    as_it_is = [_Term(Monomial(factor, (ScaleFactor(access),)))]
     if not depth or (key and not access.varies_along(key)):
         return as_it_is
 
-    def of(part: Access | Contraction, multiplier: float, *gains: Gain) -> list[_Term]:
+    def of(part: Access | Contraction, multiplier: float, *scale_factors: ScaleFactor) -> list[_Term]:
         found = (
             _product(tracer, part, part.ordered_by(outputs))
             if isinstance(part, Contraction)
             else _terms(tracer, part, outputs, key, depth - 1)
         )
-        if _is_difference(found) and (gains or abs(factor * multiplier) > 1):
+        if _is_difference(found) and (scale_factors or abs(factor * multiplier) > 1):
             return []
-        return [term._replace(weight=term.weight.times(factor * multiplier, *gains)) for term in found]
+        return [term._replace(weight=term.weight.times(factor * multiplier, *scale_factors)) for term in found]
 
     if (product := as_contraction(tracer, access)) is not None:
         parts = [of(product, 1.0)]
-    elif (gained := as_gained(tracer, access, key)) is not None:
-        parts = [of(gained[0], 1.0, gained[1])]
+    elif (scaled_by := as_scaled_by_tensor(tracer, access, key)) is not None:
+        parts = [of(scaled_by[0], 1.0, scaled_by[1])]
     else:
         parts = [of(part, multiplier) for multiplier, part in as_sum(tracer, access)]
     terms = [term for part in parts for term in part]
@@ -159,10 +159,10 @@ def _weight_on(
 def emit_bias(build: Materialiser, projection: Projection, dtype: torch.dtype, *groups: Group) -> fx.Node:
     terms = []
     for monomial in projection.bias:
-        first, *rest = monomial.gains
+        first, *rest = monomial.scale_factors
         term = build.tensor(first.access, *groups, broadcast=True)
         term = build.cast(term, torch.promote_types(value(term).dtype, dtype))
-        terms.append(build.gained(term, monomial.factor, rest, *groups))
+        terms.append(build.scaled_by(term, monomial.factor, rest, *groups))
     return functools.reduce(build.add, terms)
 
 
@@ -174,16 +174,16 @@ def emit_applied(
     Terms are applied one by one, because adding a small adapter to a 16-bit weight would round much of it away.
     """
     terms = []
-    for factor, gains, matrices, inner, _ in projection.weight:
+    for factor, scale_factors, matrices, inner, _ in projection.weight:
         sides = [projection.outputs, *([inner] if inner else []), [projection.width]]
         chain = [
             build.spanning(build.tensor(m, roles[-1], *sides[i : i + 2], broadcast=True), *sides[i : i + 2])
             for i, m in enumerate(matrices)
         ]
-        term = build.gained(rows, factor, gains, *roles, projection.outputs) if backwards else rows
+        term = build.scaled_by(rows, factor, scale_factors, *roles, projection.outputs) if backwards else rows
         for matrix in chain if backwards else reversed(chain):
             dtype = torch.promote_types(value(rows).dtype, value(matrix).dtype)
             operands = [build.cast(term, dtype), build.cast(matrix, dtype)]
             term = build.einsum("bqho,hoi->bqhi" if backwards else "bqhi,hoi->bqho", operands)
-        terms.append(term if backwards else build.gained(term, factor, gains, *roles, projection.outputs))
+        terms.append(term if backwards else build.scaled_by(term, factor, scale_factors, *roles, projection.outputs))
     return functools.reduce(build.add, terms)

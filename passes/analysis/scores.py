@@ -16,8 +16,8 @@ from torch import fx
 from ...ir.checks import FLOATS
 from ...ir.reader import hiding_threshold
 from ..graph import Decline, arguments, value
-from .access import Access, Axis, Gain
-from .arithmetic import MOST_STEPS, as_gained, as_sum, look_exactly, scaled
+from .access import Access, Axis, ScaleFactor
+from .arithmetic import MOST_STEPS, as_scaled_by_tensor, as_sum, look_exactly, scaled
 from .biases import Bias, Fill, emit_expression, in_float32, sum_of
 from .conditions import Condition, as_two_valued, conjuncts, emit_conditions
 from .constants import held_in
@@ -31,11 +31,11 @@ _DROWNING_SCORE = -1e30
 
 
 class Product(NamedTuple):
-    """`factor * product(gains) * contraction`. No gain depends on the key."""
+    """`factor * product(scale_factors) * contraction`. No scale factor depends on the key."""
 
     factor: float
     contraction: Contraction
-    gains: tuple[Gain, ...] = ()
+    scale_factors: tuple[ScaleFactor, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -149,8 +149,8 @@ class _Parser:
             return Scores(sought=((factor, access),))
         if self.key is not None and tracer.computed_by(access) == "tanh":
             return _capped(self.parse(tracer.argument(access, access.node.args[0]), 1.0), factor)
-        if self.key is not None and (gained := as_gained(tracer, access, self.key)) is not None:
-            return _gained(self.parse(gained[0], factor), gained[1])
+        if self.key is not None and (scaled_by := as_scaled_by_tensor(tracer, access, self.key)) is not None:
+            return _scaled_by(self.parse(scaled_by[0], factor), scaled_by[1])
         return None
 
     def _masked(self, access: Access, scaling: _Scaling) -> Scores | None:
@@ -222,12 +222,16 @@ def _capped(inner: Scores, cap: float) -> Scores | None:
     return Scores(products=tuple(p._replace(factor=cap * p.factor) for p in inner.products), softcap=cap)
 
 
-def _gained(inner: Scores, gain: Gain) -> Scores | None:
+def _scaled_by(inner: Scores, scale_factor: ScaleFactor) -> Scores | None:
     if not inner.products:
         return None
     if not inner.is_plain:
         raise Decline("its scores are scaled by a tensor after they are masked or capped")
-    return Scores(products=tuple(product._replace(gains=(*product.gains, gain)) for product in inner.products))
+    return Scores(
+        products=tuple(
+            product._replace(scale_factors=(*product.scale_factors, scale_factor)) for product in inner.products
+        )
+    )
 
 
 def emit_mask(build: Materialiser, scores: Scores, rows: Sequence[Group], key: Sequence[Axis]) -> fx.Node | None:

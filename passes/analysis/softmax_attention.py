@@ -155,7 +155,7 @@ def _before_zeroing(tracer: Tracer, weights: Access) -> tuple[Access, list[Condi
 def _without_shift(tracer: Tracer, logits: Access, along: tuple[Axis, ...]) -> Access:
     """Subtracting a row's maximum, or the like, does not change a softmax. Any other number might drown the scores."""
     shifted = tracer.look(logits)
-    if tracer.computed_by(shifted) != "sub" or not along or arguments(shifted.node)["alpha"] != 1:
+    if tracer.computed_by(shifted) != "sub" or arguments(shifted.node)["alpha"] != 1:
         return logits
     kept, shift = (tracer.argument(shifted, argument) for argument in shifted.node.args[:2])
     if not isinstance(kept, Access):

@@ -1,87 +1,33 @@
 """Follows an access back through views, copies, casts and concatenations, as far as that is provably safe."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from typing import Any
 
 import sympy
 import torch
 from torch import fx
 
-from ...ir.sizes import Prover
-from ..graph import (
-    Decline,
-    Writes,
-    arguments,
-    fake_mode_of,
-    is_pure,
-    is_tensor,
-    op_name,
-    shape,
-    storages,
-)
-from .access import ONE, ZERO, Access, Axis, Index
-from .constants import constant_of, range_of
+from ...ir.checks import INTEGERS
+from ..graph import Writes, arguments, is_pure, is_tensor, number, op_name, shape, storages, value
+from .access import ZERO, Access, Axis, Index
+from .constants import held_in
+from .indexing import IndexSolver
 from .views import CONCATENATIONS, inputs_of_cat, step_back
 
-T = TypeVar("T")
-
-_MOST_ATTEMPTS = 12
+# How many casts, roots or additions back a constant or a range is sought.
+_MOST_STEPS = 32
 # A step through an index traces each of its index tensors, which may be indexed in turn.
 _MOST_NESTING = 2
 
 
-class _Restart(Exception):
-    """The tracer has learnt something about the axes, so the match starts again."""
-
-
-class Tracer:
-    """Reasons about values as they will be read at `anchor`.
-
-    `rounding` is the precision that the pattern works in. Casts to it may be skipped, since a kernel may round
-    elsewhere than eager does; any other cast that loses information is a real computation.
-    `in_place` follows views only, as the target of a write needs.
-    """
+class Tracer(IndexSolver):
+    """Reasons about values as they will be read at `anchor`. `in_place` follows views only, as a write needs."""
 
     def __init__(
         self, anchor: fx.Node, writes: Writes, rounding: torch.dtype | None = None, in_place: bool = False
     ) -> None:
-        self.in_place = in_place
-        self.anchor = anchor
-        self.rounding = rounding
-        self.prover = Prover(fake_mode_of(anchor.graph).shape_env)
-        self._writes = writes
-        self._refined: dict[Axis, tuple[sympy.Expr, sympy.Expr]] = {}
-        self._refinable: set[Axis] = set()
-        self._nesting = 0
-
-    def match(self, attempt: Callable[[], T]) -> T:
-        for _ in range(_MOST_ATTEMPTS):
-            with contextlib.suppress(_Restart):
-                return attempt()
-        raise Decline("its axes are merged and split in too many ways")
-
-    def fix(self, sizes: Sequence[sympy.Expr]) -> None:
-        """Holds `sizes` at their present values, by a guard."""
-        if any([self.prover.fix(symbol) for size in sizes for symbol in size.free_symbols]):
-            raise _Restart
-
-    def axes(self, label: str, size: sympy.Expr, refinable: bool = False) -> tuple[Axis, ...]:
-        """The axes that span a dimension, outermost first: none for size 1, several if it is a merged one."""
-        axis = Axis(label, size)
-        if size == 1:
-            return ()
-        if axis in self._refined:
-            outer, inner = self._refined[axis]
-            return self.axes(f"{label}/0", outer, True) + self.axes(f"{label}/1", inner, True)
-        if refinable:
-            self._refinable.add(axis)
-        return (axis,)
-
-    def whole(self, node: fx.Node, refinable: bool = False) -> tuple[Access, list[tuple[Axis, ...]]]:
-        """All of `node`, and the axes of each of its dimensions."""
-        dims = [self.axes(f"{node.name}.{dim}", size, refinable) for dim, size in enumerate(shape(node))]
-        return Access(node, tuple(map(Index.over, dims))), dims
+        super().__init__(anchor.graph, rounding)
+        self.anchor, self.in_place, self._writes, self._nesting = anchor, in_place, writes, 0
 
     def is_stable(self, node: fx.Node) -> bool:
         """Whether `node` still equals its op applied to its arguments, at the anchor."""
@@ -91,12 +37,6 @@ class Tracer:
     def computed_by(self, access: Access) -> str:
         """The op whose arguments may be examined in place of `access`, or ""."""
         return op_name(access.node) if is_pure(access.node) and self.is_stable(access.node) else ""
-
-    def operand(self, index: Sequence[Index], argument: fx.Node) -> Access:
-        """The element of a broadcast `argument` that meets `index`."""
-        sizes = shape(argument)
-        aligned = index[len(index) - len(sizes) :]
-        return Access(argument, tuple(Index() if size == 1 else i for size, i in zip(sizes, aligned, strict=True)))
 
     def trail(self, access: Access) -> Iterator[Access]:
         current: Access | None = access
@@ -108,10 +48,6 @@ class Tracer:
         """The same elements, in the earliest tensor that holds them."""
         *_, last = self.trail(access)
         return last
-
-    def constant(self, access: Access | Any) -> float | None:
-        """The value of an access or a scalar argument, if it is the same everywhere and known now."""
-        return constant_of(self, access)
 
     def literal(self, node: fx.Node) -> float | None:
         """The value of a one-element constant of the graph that nothing writes."""
@@ -140,7 +76,7 @@ class Tracer:
             return None
         self._nesting += 1
         try:
-            source = step_back(self, access)
+            source = self._through_index(access) if op_name(access.node) == "index" else step_back(self, access)
         finally:
             self._nesting -= 1
         return source if source is not None and self._holds_the_same(access.node, source.node) else None
@@ -153,30 +89,60 @@ class Tracer:
         # An anchor that writes would overwrite the source of a copy while it reads it.
         return not self.in_place and self.is_stable(node) and self.anchor not in self._writes.declared_to(source)
 
-    def as_range(self, access: Access) -> Index | None:
-        """The values of an integer `access` that counts up in steps of 1."""
-        return range_of(self, access)
-
-    def divide(self, index: Index, size: sympy.Expr) -> tuple[Index, Index] | None:
-        """`divmod(index, size)`, if both parts are again linear in the axes."""
-        outer, inner = [], []
-        for axis, step in index.terms:
-            whole_steps = self.prover.quotient(step, size)
-            if whole_steps is not None:
-                outer.append((axis, whole_steps))
-                continue
-            inner.append((axis, step))
-            within = self.prover.quotient(size, step)
-            across = None if within is None else self.prover.quotient(axis.size, within)
-            if axis in self._refinable and across is not None and across != ONE:
-                # The axis is two, merged by a reshape.
-                self._refined[axis] = across, within
-                raise _Restart
-        if index.offset.is_Integer and size.is_Integer:
-            carried = index.offset // size
-        else:
-            carried = self.prover.quotient(index.offset, size) or ZERO
-        remainder = Index(frozenset(inner), sympy.expand(index.offset - carried * size))
-        if not self.prover.at_most(remainder.largest, size - 1):
+    def _through_index(self, access: Access) -> Access | None:
+        """Indexing every dimension by a range, as mask builders do, only rearranges."""
+        source, indices = access.node.all_input_nodes[0], arguments(access.node)["indices"]
+        if value(source).device != value(access.node).device or len(indices) != value(source).ndim:
             return None
-        return Index(frozenset(outer), carried), remainder
+        if not all(i is not None and value(i).dtype == torch.int64 for i in indices):
+            return None
+        located = []
+        for tensor, size in zip(indices, shape(source), strict=True):
+            index = self.as_range(self.operand(access.index, tensor))
+            if index is None or not self.lies_in(index, size):
+                return None
+            located.append(index)
+        return Access(source, tuple(located))
+
+    def constant(self, access: Access | Any, steps: int = _MOST_STEPS) -> float | None:
+        """The value of an access or a scalar argument, if it is the same everywhere and known now."""
+        if not isinstance(access, Access):
+            # Converting a symbolic float makes the graph's guards hold it at this value.
+            scalar = value(access) if isinstance(access, fx.Node) else access
+            return float(scalar) if isinstance(scalar, (bool, int, float, torch.SymFloat)) else None
+        trail = list(self.trail(access))
+        found = self._made_from(trail[-1], steps) if steps else None
+        for step in reversed(trail):
+            found = held_in(found, step.dtype)
+        return found
+
+    def _made_from(self, access: Access, steps: int) -> float | None:
+        name, node = self.computed_by(access).removeprefix("new_").removesuffix("_like"), access.node
+        if name in ("zeros", "ones"):
+            return float(name == "ones")
+        if name in ("full", "scalar_tensor"):
+            return self.constant(arguments(node)["fill_value" if name == "full" else "s"])
+        if name in ("to", "_to_copy"):
+            return self.constant(Access(node.all_input_nodes[0], access.index), steps - 1)
+        if name in ("sqrt", "rsqrt"):
+            square = self.constant(Access(node.all_input_nodes[0], access.index), steps - 1)
+            return square ** (0.5 if name == "sqrt" else -0.5) if square is not None and square > 0 else None
+        return self.literal(node)
+
+    def as_range(self, access: Access, steps: int = _MOST_STEPS) -> Index | None:
+        """The values of an integer `access` that counts up in steps of 1."""
+        access = self.look(access)
+        name = self.computed_by(access) if steps and access.dtype in INTEGERS else ""
+        given = arguments(access.node) if name in ("arange", "add") else {}
+        counted = None
+        if name == "arange" and given.get("step", 1) == 1 and number(given.get("start", 0)).is_integer:
+            counted = access.index[0].plus(number(given.get("start", 0)))
+        elif (
+            name == "add"
+            and given["alpha"] == 1
+            and not is_tensor(given["other"])
+            and number(given["other"]).is_integer
+        ):
+            inner = self.as_range(self.operand(access.index, given["self"]), steps - 1)
+            counted = inner and inner.plus(number(given["other"]))
+        return counted if counted and self.is_far_from_wrapping(counted, access.dtype) else None

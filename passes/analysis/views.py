@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import sympy
 import torch
@@ -10,9 +10,7 @@ from torch import fx
 
 from ..graph import arguments, is_tensor, number, op_name, shape, value
 from .access import ZERO, Access, Index
-
-if TYPE_CHECKING:
-    from .tracer import Tracer
+from .indexing import IndexSolver
 
 RESHAPES = frozenset({
     "view", "reshape", "_unsafe_view", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze",
@@ -33,18 +31,18 @@ VIEWS = RESHAPES | COPIES | BROADCASTS | TRANSPOSES | SPLITS | SLICES | {"getite
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
-def step_back(tracer: "Tracer", access: Access) -> Access | None:
+def step_back(solver: IndexSolver, access: Access) -> Access | None:
     """The same elements in an input of their op, if they all lie in one and their index there is linear."""
     node, name = access.node, op_name(access.node)
     if name in CONCATENATIONS:
-        return _through_cat(tracer, access)
+        return _through_cat(solver, access)
     if name == "getitem":
         return _through_split(access) if op_name(node.all_input_nodes[0]) in SPLITS else None
     rule = _RULES.get(name)
     source: Any = node.args[0] if rule else None
     if rule is None or not is_tensor(source) or not is_tensor(node) or value(source).device != value(node).device:
         return None
-    return rule(tracer, access, source) if name in COPIES or value(source).dtype == access.dtype else None
+    return rule(solver, access, source) if name in COPIES or value(source).dtype == access.dtype else None
 
 
 def inputs_of_cat(node: fx.Node) -> Iterator[tuple[fx.Node, sympy.Expr]]:
@@ -64,15 +62,11 @@ def advanced_indices(node: fx.Node) -> tuple[dict[int, fx.Node], int]:
     return indexed, min(indexed) if max(indexed) - min(indexed) + 1 == len(indexed) else 0
 
 
-def _lies_in(tracer: "Tracer", index: Index, size: sympy.Expr) -> bool:
-    return tracer.prover.at_most(0, index.offset) and tracer.prover.at_most(index.largest, size - 1)
-
-
-def _through_cat(tracer: "Tracer", access: Access) -> Access | None:
+def _through_cat(solver: IndexSolver, access: Access) -> Access | None:
     dim = arguments(access.node)["dim"]
     for tensor, start in inputs_of_cat(access.node):
         index = access.index[dim].plus(-start)
-        if _lies_in(tracer, index, shape(tensor)[dim]):
+        if solver.lies_in(index, shape(tensor)[dim]):
             return Access(tensor, access.index).at(dim, index)
     return None
 
@@ -89,31 +83,31 @@ def _through_split(access: Access) -> Access:
     return Access(source, index).at(dim, index[dim].plus(first))
 
 
-def _through_copy(tracer: "Tracer", access: Access, source: fx.Node) -> Access | None:
+def _through_copy(solver: IndexSolver, access: Access, source: fx.Node) -> Access | None:
     before, after = value(source).dtype, access.dtype
     if before in _FLOATS and after in _FLOATS:
-        keeps_values = after in (tracer.rounding, torch.promote_types(before, after))
+        keeps_values = after in (solver.rounding, torch.promote_types(before, after))
     else:
         keeps_values = before == after or (before, after) == (torch.int32, torch.int64)
     return Access(source, access.index) if keeps_values else None
 
 
-def _through_broadcast(tracer: "Tracer", access: Access, source: fx.Node) -> Access | None:
+def _through_broadcast(solver: IndexSolver, access: Access, source: fx.Node) -> Access | None:
     sizes = zip(reversed(shape(source)), reversed(shape(access.node)), strict=False)
-    return tracer.operand(access.index, source) if all(a == 1 or tracer.prover.equal(a, b) for a, b in sizes) else None
+    return solver.operand(access.index, source) if all(a == 1 or solver.prover.equal(a, b) for a, b in sizes) else None
 
 
-def _through_interleaving(tracer: "Tracer", access: Access, source: fx.Node) -> Access | None:
+def _through_interleaving(solver: IndexSolver, access: Access, source: fx.Node) -> Access | None:
     given = arguments(access.node)
     if given.get("dim") is None or is_tensor(given["repeats"]):
         return None
     if shape(source)[given["dim"]] == 1:
-        return tracer.operand(access.index, source)
-    parts = tracer.divide(access.index[given["dim"]], number(given["repeats"]))
+        return solver.operand(access.index, source)
+    parts = solver.divide(access.index[given["dim"]], number(given["repeats"]))
     return parts and Access(source, access.index).at(given["dim"], parts[0])
 
 
-def _through_transpose(tracer: "Tracer", access: Access, source: fx.Node) -> Access:
+def _through_transpose(solver: IndexSolver, access: Access, source: fx.Node) -> Access:
     node, rank = access.node, len(access.index)
     # Running the op on a tensor whose sizes number its dimensions covers every such op and overload.
     numbered = torch.empty(tuple(range(rank)), device="meta")
@@ -122,8 +116,8 @@ def _through_transpose(tracer: "Tracer", access: Access, source: fx.Node) -> Acc
     return Access(source, tuple(access.index[order.index(dim)] for dim in range(rank)))
 
 
-def _through_slice(tracer: "Tracer", access: Access, source: fx.Node) -> Access | None:
-    given, index, prover = arguments(access.node), access.index, tracer.prover
+def _through_slice(solver: IndexSolver, access: Access, source: fx.Node) -> Access | None:
+    given, index, prover = arguments(access.node), access.index, solver.prover
     dim = given["dim"] % value(source).ndim
     start = given["index" if "index" in given else "start"]
     if is_tensor(start):
@@ -138,32 +132,18 @@ def _through_slice(tracer: "Tracer", access: Access, source: fx.Node) -> Access 
     return Access(source, index).at(dim, index[dim].times(number(given.get("step", 1))).plus(first))
 
 
-def _through_pad(tracer: "Tracer", access: Access, source: fx.Node) -> Access | None:
+def _through_pad(solver: IndexSolver, access: Access, source: fx.Node) -> Access | None:
     inside = Access(source, access.index)
     for back, before in enumerate(arguments(access.node)["pad"][::2], 1):
         inside = inside.at(-back, access.index[-back].plus(-number(before)))
-        if not _lies_in(tracer, inside.index[-back], shape(source)[-back]):
+        if not solver.lies_in(inside.index[-back], shape(source)[-back]):
             return None
     return inside
 
 
-def _through_index(tracer: "Tracer", access: Access, source: fx.Node) -> Access | None:
-    """Indexing every dimension by a range, as mask builders do, only rearranges."""
-    indices = arguments(access.node)["indices"]
-    if len(indices) != value(source).ndim or not all(i is not None and value(i).dtype == torch.int64 for i in indices):
-        return None
-    located = []
-    for tensor, size in zip(indices, shape(source), strict=True):
-        index = tracer.as_range(tracer.operand(access.index, tensor))
-        if index is None or not _lies_in(tracer, index, size):
-            return None
-        located.append(index)
-    return Access(source, tuple(located))
-
-
-def _through_reshape(tracer: "Tracer", access: Access, source: fx.Node) -> Access | None:
+def _through_reshape(solver: IndexSolver, access: Access, source: fx.Node) -> Access | None:
     """Dimensions are paired off in runs of equal size, from the inside. Each run's position is split anew."""
-    prover = tracer.prover
+    prover = solver.prover
     results = [(size, index) for size, index in zip(shape(access.node), access.index, strict=True) if size != 1]
     sources = [(size, dim) for dim, size in enumerate(shape(source)) if size != 1]
     if any(size == 0 for size, _ in results):
@@ -182,7 +162,7 @@ def _through_reshape(tracer: "Tracer", access: Access, source: fx.Node) -> Acces
             else:
                 return None
         for size, dim in run[:-1]:
-            parts = tracer.divide(flat, size)
+            parts = solver.divide(flat, size)
             if parts is None:
                 return None
             flat, located[dim] = parts
@@ -190,7 +170,7 @@ def _through_reshape(tracer: "Tracer", access: Access, source: fx.Node) -> Acces
     return None if results or sources else Access(source, tuple(located))
 
 
-_RULES: dict[str, Callable[["Tracer", Access, fx.Node], Access | None]] = {
+_RULES: dict[str, Callable[[IndexSolver, Access, fx.Node], Access | None]] = {
     **dict.fromkeys(COPIES, _through_copy),
     **dict.fromkeys(RESHAPES, _through_reshape),
     **dict.fromkeys(BROADCASTS, _through_broadcast),
@@ -198,5 +178,4 @@ _RULES: dict[str, Callable[["Tracer", Access, fx.Node], Access | None]] = {
     **dict.fromkeys(SLICES, _through_slice),
     **dict.fromkeys(PADS, _through_pad),
     "repeat_interleave": _through_interleaving,
-    "index": _through_index,
 }

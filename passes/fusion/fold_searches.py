@@ -1,7 +1,5 @@
 """A `searchsorted` in consecutive integers becomes a subtraction, so that those integers need never be stored."""
 
-import contextlib
-
 import torch
 from torch import fx
 
@@ -12,21 +10,24 @@ from ..graph import Decline, Writes, arguments, is_tensor, op_name, shape, value
 from ..manager import Context
 
 
-def fold_searches(graph: fx.Graph, context: Context) -> None:
-    writes = Writes(graph)
+def fold_searches(graph: fx.Graph, context: Context) -> int:
+    writes, matches = Writes(graph), 0
     for node in [node for node in graph.nodes if op_name(node) == "searchsorted"]:
         given = arguments(node)
         ordered, sought = given["sorted_sequence"], given["self"]
         if given["sorter"] is not None or "out" in given or not is_tensor(sought) or not shape(sought):
             continue
-        with contextlib.suppress(Decline):
-            if value(ordered).dtype == value(sought).dtype == torch.int64 and _counts_up(node, ordered, writes):
-                build, size = Builder(node), shape(ordered)[-1]
-                first = build.slice(ordered, -1, 0, 1)
-                # Clamped first, so that the difference cannot overflow.
-                near = build.minimum(build.maximum(sought, build.sub(first, 1)), build.add(first, size))
-                place = build.add(build.sub(near, first), int(given["right"] or given["side"] == "right"))
-                build.replace(node, build.clamp(place, 0, size))
+        with context.fusing("searchsorted", node):
+            if {value(ordered).dtype, value(sought).dtype} != {torch.int64} or not _counts_up(node, ordered, writes):
+                raise Decline("it does not search in consecutive int64 values")
+            build, size = Builder(node), shape(ordered)[-1]
+            first = build.slice(ordered, -1, 0, 1)
+            # Clamped first, so that the difference cannot overflow.
+            near = build.minimum(build.maximum(sought, build.sub(first, 1)), build.add(first, size))
+            place = build.add(build.sub(near, first), int(given["right"] or given["side"] == "right"))
+            build.replace(node, build.clamp(place, 0, size))
+            matches += 1
+    return matches
 
 
 def _counts_up(search: fx.Node, ordered: fx.Node, writes: Writes) -> bool:

@@ -1,6 +1,5 @@
 """Moves the arithmetic that only feeds a `kv_update`, such as the norm and RoPE, into its launch."""
 
-import contextlib
 from typing import Any
 
 import sympy
@@ -19,15 +18,18 @@ from ..manager import Context
 from .row_terms import RowReader
 
 
-def fuse_cache_writes(graph: fx.Graph, context: Context) -> None:
-    writes = Writes(graph)
+def fuse_cache_writes(graph: fx.Graph, context: Context) -> int:
+    writes, matches = Writes(graph), 0
     for node in nodes_of(graph, KvUpdate):
         for field in ("latent", "rope"):
             given = named_arguments(node)
             rows = given.get(field)
             if rows is not None and not given.get(f"{field}_formula") and value(given["latent_cache"]).ndim == 3:
-                with contextlib.suppress(Decline):
-                    node.args, node.kwargs = (), given | _fused(Tracer(node, writes), field)
+                with context.fusing(f"{field} into its cache write", node):
+                    fused = _fused(Tracer(node, writes), field)
+                    node.args, node.kwargs = (), given | fused
+                    matches += bool(fused)
+    return matches
 
 
 def _fused(tracer: Tracer, field: str) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from torch import fx
 
 from ...ir.project import HALF_FLOATS, MOST_WEIGHTS, Project
 from ..builder import Builder
-from ..graph import Writes, arguments, is_size, is_tensor, op_name, shape, value
+from ..graph import Decline, Writes, arguments, is_size, is_tensor, op_name, shape, value
 from ..manager import Context
 
 # With more rows the products take longer than reading the weights, and cuBLAS is better at them.
@@ -16,28 +16,32 @@ MOST_TOKENS = 32
 _ENOUGH_OUTPUTS = 2048, 5120
 
 
-def merge_projections(graph: fx.Graph, context: Context) -> None:
-    if any(map(is_size, graph.find_nodes(op="placeholder"))):
-        # Such a graph is seldom captured, and without capture an op of ours costs the host more than cuBLAS does.
-        return
-    writes = Writes(graph)
+def merge_projections(graph: fx.Graph, context: Context) -> int:
+    writes, matches, is_dynamic = Writes(graph), 0, any(map(is_size, graph.find_nodes(op="placeholder")))
     sharing: dict[fx.Node, list[fx.Node]] = defaultdict(list)
-    for node in graph.nodes:
-        if op_name(node) == "linear" and _is_small_and_plain(node):
+    for node in [node for node in graph.nodes if op_name(node) == "linear" and _is_small(node)]:
+        with context.fusing("projection", node):
             rows, weight = node.all_input_nodes[0], arguments(node)["weight"]
             first = next(iter(sharing[rows]), node)
-            if weight < first and not any(writes.between(operand, first, node) for operand in (rows, weight)):
-                sharing[rows].append(node)
-    for linears in sharing.values():
+            if is_dynamic:
+                raise Decline("the graph has symbolic sizes, so it is seldom captured, and cuBLAS costs the host less")
+            if arguments(node)["bias"] is not None or not value(weight).is_contiguous():
+                raise Decline("it has a bias, or its weight is not contiguous")
+            if not weight < first or any(writes.between(operand, first, node) for operand in (rows, weight)):
+                raise Decline("its operands are made or changed after the first projection of the same rows")
+            sharing[rows].append(node)
+    for linears in filter(None, sharing.values()):
         *leading, outputs = shape(linears[0])
         if len(linears) > 1 or outputs >= _ENOUGH_OUTPUTS[int(math.prod(leading)) > 16]:
             _merge(linears[:MOST_WEIGHTS])
+            matches += 1
+    return matches
 
 
-def _is_small_and_plain(node: fx.Node) -> bool:
+def _is_small(node: fx.Node) -> bool:
     given = arguments(node)
     rows, weight = given["input"], given["weight"]
-    if given["bias"] is not None or "out" in given or not all(map(is_tensor, (node, rows, weight))):
+    if "out" in given or not all(map(is_tensor, (node, rows, weight))):
         return False
     return (
         value(node).dtype in HALF_FLOATS
@@ -45,7 +49,6 @@ def _is_small_and_plain(node: fx.Node) -> bool:
         and all(size.is_Integer and size > 0 for size in (*shape(rows), *shape(weight)))
         and math.prod(shape(rows)[:-1]) <= MOST_TOKENS
         and value(weight).ndim == 2
-        and value(weight).is_contiguous()
     )
 
 

@@ -12,7 +12,7 @@ from ...ir import Moe, op_class
 from ...ir.op import named_arguments
 from ...ir.verifier import nodes_of
 from ..builder import Builder
-from ..graph import Writes, arguments, is_pure, op_name, shape, value
+from ..graph import Decline, Writes, arguments, is_pure, op_name, shape, value
 from ..manager import Context
 from .store_operands import stored
 
@@ -20,15 +20,22 @@ from .store_operands import stored
 DEVICES = ("cuda",)
 _MOST_EXPERTS = 256
 _MOST_SCORES = 64 * _MOST_EXPERTS
+_TOO_LARGE = f"it needs static sizes of up to {_MOST_EXPERTS} experts and {_MOST_SCORES} scores, and unwritten results"
 _PRODUCTS = ("linear", "matmul", "mm", "addmm", "bmm", "einsum", "embedding")
 
 
-def sort_routes(graph: fx.Graph, context: Context) -> None:
+def sort_routes(graph: fx.Graph, context: Context) -> int:
+    matches = 0
     writes, seen = Writes(graph), set[fx.Node]()
     for moe in nodes_of(graph, Moe):
         for node in list(_router(named_arguments(moe)["expert_ids"], seen)):
-            if op_name(node) == "topk" and _is_small(node) and not writes.to(node):
-                _sort(node, writes)
+            if op_name(node) == "topk" and value(node.all_input_nodes[0]).device.type in DEVICES:
+                with context.fusing("router's top-k", node):
+                    if not _is_small(node) or writes.to(node):
+                        raise Decline(_TOO_LARGE)
+                    _sort(node, writes)
+                    matches += 1
+    return matches
 
 
 def _router(ids: fx.Node, seen: set[fx.Node]) -> Iterator[fx.Node]:
@@ -46,8 +53,7 @@ def _is_small(node: fx.Node) -> bool:
     given = arguments(node)
     sizes = shape(given["self"])
     return (
-        value(given["self"]).device.type in DEVICES
-        and isinstance(given["k"], int)
+        isinstance(given["k"], int)
         and all(size.is_Integer for size in sizes)
         and 1 < math.prod(sizes) <= _MOST_SCORES
         and 1 < sizes[given["dim"]] <= _MOST_EXPERTS

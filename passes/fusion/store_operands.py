@@ -9,12 +9,12 @@ from ...ir.index_checks import CheckIndices
 from ...ir.torch_internals import keep_in_memory
 from ...ir.verifier import nodes_of
 from ..builder import Builder
-from ..graph import Writes, is_pure, is_tensor, maker, op_name, shape, value
+from ..graph import Decline, Writes, is_pure, is_tensor, maker, op_name, shape, value
 from ..manager import Context
 
 
-def store_operands(graph: fx.Graph, context: Context) -> None:
-    writes = Writes(graph)
+def store_operands(graph: fx.Graph, context: Context) -> int:
+    writes, matches = Writes(graph), 0
     takers: dict[fx.Node, set[fx.Node]] = defaultdict(set)
     for op in nodes_of(graph, Op):
         # A check is gone where launches count.
@@ -22,10 +22,14 @@ def store_operands(graph: fx.Graph, context: Context) -> None:
             takers[maker(operand)].add(op)
     for node, ops in takers.items():
         if len(ops) > 1 and is_tensor(node) and op_name(node) and is_pure(node) and not writes.to(node):
-            build = Builder(node.next)
-            if (kept := stored(build, node)) is not node:
+            build = Builder(node.next, node)
+            with context.fusing("operand of several ops", node):
+                if (kept := stored(build, node)) is node:
+                    raise Decline("its sizes are symbolic, or it is not contiguous, so each op gets its own")
                 build.replace(node, kept)
+                matches += 1
                 node.next.update_arg(0, node)  # the first new node, which must go on reading the original
+    return matches
 
 
 def stored(build: Builder, node: fx.Node) -> fx.Node:

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from ..builder import Builder
-from ..graph import arguments, is_tensor, op_name, shape, value
+from ..graph import Decline, arguments, is_tensor, op_name, shape, value
 from ..manager import Context
 
 DEVICES = ("cuda",)
@@ -19,17 +19,23 @@ _MOST_PRODUCTS = 1 << 23
 _MOST_OUTPUTS = 512
 
 
-def sum_narrow_projections(graph: fx.Graph, context: Context) -> None:
+def sum_narrow_projections(graph: fx.Graph, context: Context) -> int:
+    matches = 0
     for node in [node for node in graph.nodes if op_name(node) == "linear" and _is_narrow(node)]:
-        build, given = Builder(node), arguments(node)
-        rows, weight = (build.cast(given[name], torch.float32) for name in ("input", "weight"))
-        build.replace(node, build.sum(build.mul(build.unsqueeze(rows, -2), weight), [-1]))
+        with context.fusing("narrow projection", node):
+            build, given = Builder(node), arguments(node)
+            if given["bias"] is not None:
+                raise Decline("it has a bias")
+            rows, weight = (build.cast(given[name], torch.float32) for name in ("input", "weight"))
+            build.replace(node, build.sum(build.mul(build.unsqueeze(rows, -2), weight), [-1]))
+            matches += 1
+    return matches
 
 
 def _is_narrow(node: fx.Node) -> bool:
     given = arguments(node)
     rows, weight = given["input"], given["weight"]
-    if given["bias"] is not None or "out" in given or not all(map(is_tensor, (node, rows, weight))):
+    if "out" in given or not all(map(is_tensor, (node, rows, weight))):
         return False
     return (
         value(node).device.type in DEVICES

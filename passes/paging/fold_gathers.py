@@ -38,13 +38,14 @@ class _Field:
     picked: Gather | None = None  # how the op's keys are picked from those that `gather` gives
 
 
-def fold_gathers(graph: fx.Graph, context: Context) -> None:
-    writes = Writes(graph)
+def fold_gathers(graph: fx.Graph, context: Context) -> int:
+    writes, matches = Writes(graph), 0
     for node in nodes_of(graph, Reader):
         op = bind(node)
         if op.block_table is None and op.cache_format == formats.PLAIN and 0 not in _cache_shape(node):
             with context.attempt("cache gather", node):
-                _fold(node, writes)
+                matches += _fold(node, writes)
+    return matches
 
 
 def _caches(node: fx.Node) -> dict[str, fx.Node]:
@@ -56,7 +57,7 @@ def _cache_shape(node: fx.Node) -> tuple[sympy.Expr, ...]:
     return shape(next(iter(_caches(node).values())))
 
 
-def _fold(node: fx.Node, writes: Writes) -> None:
+def _fold(node: fx.Node, writes: Writes) -> bool:
     first = next(iter(_caches(node).values()))
     tracer = Tracer(node, writes, rounding=value(first).dtype)
     keys = _gathered_length(tracer, first)
@@ -64,6 +65,7 @@ def _fold(node: fx.Node, writes: Writes) -> None:
     changes = tracer.match(lambda: _paged_arguments(tracer, node, keys, writes))
     if changes:
         node.args, node.kwargs = (), named_arguments(node) | changes
+    return bool(changes)
 
 
 def _look(tracer: Tracer, access: Access) -> Access:
@@ -148,7 +150,7 @@ def _find_picked_field(
     (dim,) = picked.addresses
     gathered = tracer.axes("gathered key", shape(picked.pool.node)[dim], refinable=True)
     field = _find_field(tracer, picked.pool.at(dim, Index.over(gathered)), gathered, row, stored_as)
-    if field is None or field.cache_format == formats.FP8_PAGE:
+    if field is None or formats.FORMATS[field.cache_format].scales_after_page:
         return None
     return dataclasses.replace(field, picked=picked)
 
@@ -161,10 +163,10 @@ def _find_field(
     if stored_as is None and op_class(access.node) is DecodePages and tracer.is_stable(access.node):
         given = named_arguments(access.node)
         cache_format = given["cache_format"]
-        # An fp8_page page can only be read as a whole.
+        # A page whose scales follow it can only be read as a whole.
         whole_pages = (Index.over(key[n:]) for n in range(len(key) + 1) if size_of(key[n:]) == shape(access.node)[1])
         in_bytes = _as_bytes(tracer, access, given["pages"], row)
-        if in_bytes is None or (cache_format == formats.FP8_PAGE and access.index[1] not in whole_pages):
+        if in_bytes is None or (formats.FORMATS[cache_format].scales_after_page and access.index[1] not in whole_pages):
             return None
         access, row = tracer.look(in_bytes[0]), in_bytes[1]
     gather = parse_gather(tracer, access)

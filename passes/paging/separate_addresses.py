@@ -14,7 +14,7 @@ from ..graph import op_name
 from ..manager import Context
 
 
-def separate_addresses(graph: fx.Graph, context: Context) -> None:
+def separate_addresses(graph: fx.Graph, context: Context) -> int:
     paged = [node for node in nodes_of(graph, IndexerTopk) if named_arguments(node).get("block_table") is not None]
     caches = {storage_of(named_arguments(node)["key_cache"]) for node in paged}
     writers = [n for n in nodes_of(graph, KvUpdate) if storage_of(named_arguments(n)["latent_cache"]) in caches]
@@ -22,6 +22,7 @@ def separate_addresses(graph: fx.Graph, context: Context) -> None:
         for node in nodes:
             given = named_arguments(node)
             node.args, node.kwargs = (), given | {name: indexers_own(Builder(node), given[name])}
+    return len(paged) + len(writers)
 
 
 def indexers_own(build: Builder, addresses: fx.Node) -> fx.Node:

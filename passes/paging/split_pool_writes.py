@@ -51,10 +51,10 @@ class _Scatter:
         return source if source and op_class(source[0]) is EncodeRows else None
 
 
-def split_pool_writes(graph: fx.Graph, context: Context) -> None:
+def split_pool_writes(graph: fx.Graph, context: Context) -> int:
     readers = [given for given in map(named_arguments, nodes_of(graph, Reader)) if given.get("block_table") is not None]
     if not readers:
-        return
+        return 0
     writes = Writes(graph)
     pools = [given[name] for given in readers for name in CACHE_ARGUMENTS if given.get(name) is not None]
     candidates = sorted({node for pool in pools for node in writes.declared_to(pool) if op_name(node) == "index_put_"})
@@ -70,9 +70,10 @@ def split_pool_writes(graph: fx.Graph, context: Context) -> None:
         graph.erase_node(scatter.node)
 
     again = Context()
-    split_cache_writes(graph, again)
+    matches = split_cache_writes(graph, again)
     reported = {(declined.what, declined.source) for declined in context.declined}
     context.declined += [declined for declined in again.declined if (declined.what, declined.source) not in reported]
+    return len(replaced) + matches
 
 
 def _parse(node: fx.Node, writes: Writes) -> _Scatter | None:
@@ -211,7 +212,9 @@ def _decoded(
     holders = (view for view in aliases(scatters[0].target) if view < build.anchor and view.op != "output")
     cache = next((view for view in holders if _holds(view, cache_format, width, scatters[:2])), None)
     ropes = [scatter.target for scatter in scatters[2:]]
-    if cache is None or (ropes and (cache_format != formats.FP8_ROW or not _are_apart(cache, ropes[0], writes))):
+    if cache is None or (
+        ropes and (cache_format not in formats.attention_formats() or not _are_apart(cache, ropes[0], writes))
+    ):
         raise Decline(f"its fields are not where the {cache_format} format has them")
     widths = [build.tracer.axes(f"{source.name}.width", shape(source)[-1]) for source in sources]
     rows = [(Access(node, (*tokens, Index.over(axes))), [axes]) for node, axes in zip(sources, widths, strict=True)]

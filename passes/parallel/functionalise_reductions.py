@@ -8,7 +8,8 @@ from ..graph import is_unseen_after, op_name, shape, value
 from ..manager import Context
 
 
-def functionalise_reductions(graph: fx.Graph, context: Context) -> None:
+def functionalise_reductions(graph: fx.Graph, context: Context) -> int:
+    matches = 0
     for copy in [node for node in graph.nodes if op_name(node) == "copy_"]:
         result = copy.args[1]
         if not isinstance(result, fx.Node) or collective(result) != "wait_tensor" or len(result.users) > 1:
@@ -17,3 +18,5 @@ def functionalise_reductions(graph: fx.Graph, context: Context) -> None:
         if same_kind and is_unseen_after(copy):
             Builder(copy).replace(copy, result)
             graph.erase_node(copy)
+            matches += 1
+    return matches

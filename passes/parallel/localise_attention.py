@@ -11,6 +11,7 @@ from torch import fx
 
 from ...ir import bind, op_class
 from ...ir.attention import Attention
+from ...ir.checks import expect_group
 from ...ir.op import named_arguments
 from ...ir.shards import GatherHeads, GatherShards, MergeShards, Sharding
 from ...ir.sizes import expression
@@ -25,16 +26,17 @@ from ..manager import Context
 _CACHES = ("latent_cache", "rope_cache", "value_cache")
 
 
-def localise_attention(graph: fx.Graph, context: Context) -> None:
+def localise_attention(graph: fx.Graph, context: Context) -> int:
     if not nodes_of(graph, GatherShards):
-        return
-    writes = Writes(graph)
+        return 0
+    writes, matches = Writes(graph), 0
     for node in nodes_of(graph, Attention):
         with context.attempt("sharded attention", node):
-            _localise(Materialiser(Tracer(node, writes, rounding=bind(node).q.dtype)), node)
+            matches += _localise(Materialiser(Tracer(node, writes, rounding=bind(node).q.dtype)), node)
+    return matches
 
 
-def _localise(build: Materialiser, node: fx.Node) -> None:
+def _localise(build: Materialiser, node: fx.Node) -> bool:
     given = {name: argument for name, argument in named_arguments(node).items() if argument is not None}
     shards = {name: _shard_of(build, given[name]) for name in _CACHES if name in given}
     gathers = {found and found[0] for found in shards.values()}
@@ -42,13 +44,13 @@ def _localise(build: Materialiser, node: fx.Node) -> None:
     if gathers:
         raise Decline("its caches do not come from one gather of shards")
     if gather is None or _gather_is_smaller(build.tracer, bind(node), bind(gather)):
-        return
+        return False
     if "block_table" in given or "query_start_loc" in given:
         raise Decline("it pages or packs the gathered rows")
     gathered = bind(gather)
-    ranks, own_heads = gathered.ranks, gathered.own_heads
+    ranks, own_heads = expect_group(gathered.group), gathered.own_heads
     keys = _Keys(
-        build, Sharding(ranks.size, ranks.rank, int(gathered.interleave)), named_arguments(gather).get("shift")
+        build, Sharding(ranks.size(), ranks.rank(), int(gathered.interleave)), named_arguments(gather).get("shift")
     )
     local = {name: found[1] for name, found in shards.items() if found}
     local |= keys.visibility(given, expression(bind(node).key_limit), shape(local["latent_cache"])[1])
@@ -68,6 +70,7 @@ def _localise(build: Materialiser, node: fx.Node) -> None:
         results[0] = build.einsum("bqhc,hdc->bqhd", [results[0], value_weight])
     for user in list(node.users):
         build.replace(user, results[user.args[1]])  # type: ignore[index]
+    return True
 
 
 def _absent(given: dict[str, Any]) -> dict[str, None]:

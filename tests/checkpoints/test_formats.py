@@ -6,8 +6,8 @@ import transformers
 from safetensors.torch import load_file
 
 import latentc
+from latentc.driver.plain_steps import plain_step
 from latentc.ir import Moe, Project
-from latentc.runtime.plain_steps import plain_step
 from latentc.testing import Rewritten
 from tests import families
 from tests.checkpoints.published import SCHEMES, publish, relative_error, step_logits, tensor_bytes

@@ -10,10 +10,10 @@ import transformers
 import latentc
 from latentc import Declined
 from latentc.__main__ import main
+from latentc.driver.options import Options
+from latentc.integrations.weightless import load_config
 from latentc.kernels import triton_internals
-from latentc.options import Options
 from latentc.testing import Rewritten
-from latentc.weightless import load_config
 from tests import families
 from tests.checkpoints.published import publish, step_logits, tensor_bytes
 
@@ -146,7 +146,7 @@ def test_a_failure_in_any_later_step_is_one_line(explain, monkeypatch):
     def fail(*_):
         raise OverflowError("two\nlines")
 
-    monkeypatch.setattr("latentc.weightless.cache_bytes", fail)
+    monkeypatch.setattr("latentc.integrations.weightless.cache_bytes", fail)
     with pytest.raises(SystemExit, match=r"\Alatentc: cannot explain .*: OverflowError: two lines\Z"):
         explain(V3)
 

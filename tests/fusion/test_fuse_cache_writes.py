@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import latentc
 from latentc.ir import KvUpdate, formats
+from latentc.ir.op import EXECUTORS
 from latentc.kernels.launchers import CrossCompiler
 from latentc.kernels.targets import TARGETS
 from latentc.lowering import run_with
@@ -177,7 +178,7 @@ def every_function(x, weight):
 @pytest.mark.parametrize("arch", [80, 90])
 def test_builds_for_a_card(arch, monkeypatch):
     compiler = CrossCompiler(TARGETS[arch])
-    monkeypatch.setattr(KvUpdate, "execute", lambda op: run_with(op, compiler))
+    monkeypatch.setattr(EXECUTORS[KvUpdate], "execute", lambda op: run_with(op, compiler))
     rewritten = Rewritten(step(every_function, complex_pairs))
     rewritten(*operands(torch.bfloat16))
     formula = rewritten.calls(KvUpdate)[0]["latent_formula"]

@@ -7,9 +7,9 @@ from torch import fx
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from latentc.driver.options import Options
+from latentc.driver.rewrite import rewrite
 from latentc.ir.torch_internals import GET_DATA
-from latentc.options import Options
-from latentc.rewrite import rewrite
 from tests.generated.layer import layer
 from tests.generated.recording import input_names
 

@@ -20,14 +20,14 @@ ROOT = Path(__file__).parents[2]
 
 
 class Fault(NamedTuple):
-    file: str  # a skeleton, or a module of steps
+    file: str  # in `kernels/`
     right: str
     wrong: str
     tests: str  # which should find it
 
     @property
     def path(self):
-        return Path("kernels", f"steps/{self.file}" if self.file.endswith(".py") else f"skeletons/{self.file}.py.jinja")
+        return Path("kernels", self.file)
 
 
 _ATTENTION = "tests/kernels/test_attention.py"
@@ -37,45 +37,45 @@ _EXPERTS = "tests/parallel/test_moe_op.py"
 _RAMPS = "tests/kernels/test_hopper.py::test_every_visible_key_is_read_once"
 PORTABLE = {
     "long-sequence-loses-its-last-key": Fault(
-        "softmax", "(key[None, :] < end[:, None])", "(key[None, :] < (end - (end > 1024))[:, None])", _ATTENTION
+        "steps/softmax.py", "< visible.end[:, None]", "< (visible.end - (visible.end > 1024))[:, None]", _ATTENTION
     ),
     "later-tiles-read-the-page-before": Fault(
-        "attention", 'f.look_up("first_key + " ~ s.keys,', 'f.look_up("first_key - 1 + " ~ s.keys,', _ATTENTION
+        "portable/attention.py", "first_key + spec.keys, tile + 1", "first_key - 1 + spec.keys, tile + 1", _ATTENTION
     ),
-    "values-are-not-rescaled": Fault("attention", '"acc * shrink[:, None]"', '"acc"', _ATTENTION),
+    "values-are-not-rescaled": Fault("portable/attention.py", "acc * rescale[:, None]", "acc", _ATTENTION),
     "merge-does-not-rescale-earlier-groups": Fault(
-        "merge_splits", 'merged *= {{ f.exp("top - pivot") }}[:, None]', "merged *= 1.0", _ATTENTION
+        "portable/merge.py", "merged * rescale[:, None]", "merged", _ATTENTION
     ),
     "merge-takes-the-other-halfs-peak": Fault(
-        "merge_splits", "(first_column >= {{ spec.width // 2 }})", "(first_column > {{ spec.width // 2 }})", _ATTENTION
+        "portable/merge.py", "(first_column >= spec.width // 2)", "(first_column > spec.width // 2)", _ATTENTION
     ),
-    "write-skips-slot-0": Fault("write_cache", "(slot >= 0)", "(slot > 0)", _WRITES),
-    "write-rounds-scales-to-nearest": Fault("write_cache", "+ 0x7FFFFF)", "+ 0x400000)", _WRITES),
-    "indexer-drops-the-last-head": Fault(
-        "indexer_scores", "(head < {{ spec.heads }})", "(head < {{ spec.heads - 1 }})", _INDEXER
+    "write-skips-slot-0": Fault("portable/cache_writes.py", "(slot >= 0)", "(slot > 0)", _WRITES),
+    "write-rounds-scales-to-nearest": Fault("portable/cache_writes.py", "+ 0x7FFFFF)", "+ 0x400000)", _WRITES),
+    "indexer-drops-the-last-head": Fault("portable/indexer.py", "head < spec.heads", "head < spec.heads - 1", _INDEXER),
+    "top-k-misplaces-the-last-tie": Fault(
+        "steps/selection.py", "last_tie < word_start", "last_tie <= word_start", _INDEXER
     ),
-    "top-k-misplaces-the-last-tie": Fault("selection.py", "last_tie < word_start", "last_tie <= word_start", _INDEXER),
     "expert-loses-its-last-sorted-row": Fault(
-        "expert_projection", "is_row = first + lane < end", "is_row = first + lane < end - 1", _EXPERTS
+        "portable/experts.py", "pair, first + lane < end,", "pair, first + lane < end - 1,", _EXPERTS
     ),
 }
 HOPPER = {
     "few-rows-loses-a-long-sequences-last-key": Fault(
-        "hopper_few_rows",
-        "{{ softmax.prepare_rows() | indent(8) }}",
-        "end -= (end > 4096).to(tl.int32)\n        {{ softmax.prepare_rows() | indent(8) }}",
+        "hopper/few_rows.py",
+        "* 64 + lane, stored)",
+        "* 64 + lane + (tiles.high > 4096).to(gl.int32), stored)",
         f"{_RAMPS}[few rows, one sequence]",
     ),
     "latent-does-not-rescale-values": Fault(
-        "hopper_latent",
-        "factors.index(step & 1).store(shrink)",
-        "factors.index(step & 1).store(shrink * 0 + 1)",
+        "hopper/latent.py",
+        ".store(rescale)",
+        ".store(rescale * 0 + 1)",
         "tests/kernels/test_hopper.py::test_scores_that_keep_rising",
     ),
     "prefill-reads-the-first-values-again": Fault(
-        "hopper_prefill",
-        "copy_tile(value_tiles, [row,",
-        "copy_tile(value_tiles, [row - (step == 2).to(tl.int32) * 2 * {{ s.keys }},",
+        "hopper/prefill.py",
+        "copy_tile(cache.value.tiles, [row,",
+        "copy_tile(cache.value.tiles, [row - (step == 2).to(gl.int32) * 2 * spec.keys,",
         f"{_RAMPS}[prefill, no split]",
     ),
 }

@@ -1,4 +1,4 @@
-"""Every skeleton builds for every supported architecture, within its shared memory, with no card present."""
+"""Every kernel builds for every supported architecture, within its shared memory, with no card present."""
 
 import dataclasses
 

@@ -143,7 +143,7 @@ def test_only_the_first_grid_axis_grows_with_the_tokens(batch, queries):
     )
     seen = launches(write, latent=(batch, queries, 32), slot_mapping=(batch, queries))
     seen += [launch for op in readers() for launch in launches(op, **attention_sizes(batch, queries))]
-    assert len({launch.kernel.spec.skeleton for launch in seen}) >= 6
+    assert len({launch.kernel.spec.kernel for launch in seen}) >= 6
     assert all(size <= 65_535 for launch in seen for size in launch.grid[1:])
 
 

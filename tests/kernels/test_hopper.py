@@ -5,6 +5,7 @@ import dataclasses
 import re
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -233,7 +234,7 @@ def test_a_gluon_kernel_that_fails_to_build_gives_way_with_one_warning(monkeypat
         def __getitem__(self, grid):
             if self.spec.gluon:
                 raise RuntimeError("PassManager::run failed")
-            return lambda *_, **__: launched.append(self.spec.name)
+            return lambda *_, **__: launched.append(self.spec.name) or mock.MagicMock()
 
     monkeypatch.setattr(Kernel, "function", property(Function))
     monkeypatch.setattr(launchers, "target_of", lambda _: TARGETS[90])

@@ -16,8 +16,8 @@ BF16 = torch.bfloat16
 
 
 class SharesLauncher(InterpretingLauncher):
-    def _run(self, kernel, grid, arguments):
-        super()._run(kernel, grid, arguments)
+    def run(self, kernel, grid, arguments):
+        super().run(kernel, grid, arguments)
         self.shares = arguments["shares"]
 
 

@@ -5,6 +5,7 @@ import torch
 
 import latentc
 from latentc.ir import KvUpdate
+from latentc.ir.op import EXECUTORS
 from latentc.ir.reader import Reader
 from latentc.lowering.dispatch import LOWERINGS
 from tests import families
@@ -20,11 +21,11 @@ def caches_seen(monkeypatch):
     for kind in LOWERINGS:
         if issubclass(kind, (KvUpdate, Reader)):
 
-            def spy(op, execute=kind.execute):
+            def spy(op, execute=EXECUTORS[kind].execute):
                 seen.update(tensor.data_ptr() for name, tensor in op.tensors().items() if name.endswith("_cache"))
                 return execute(op)
 
-            monkeypatch.setattr(kind, "execute", spy)
+            monkeypatch.setattr(EXECUTORS[kind], "execute", spy)
     return seen
 
 

@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from latentc.options import Options
-from latentc.rewrite import rewrite
+from latentc.driver.options import Options
+from latentc.driver.rewrite import rewrite
 
 SIZES = dict(
     vocab_size=64, hidden_size=32, intermediate_size=48, num_hidden_layers=1, num_attention_heads=4, pad_token_id=0,

@@ -11,8 +11,8 @@ import torch.distributed as dist
 
 import latentc
 from latentc.ir import Moe
-from latentc.ir.collectives import Ranks
-from latentc.ir.moe_exchange import run_across_ranks
+from latentc.lowering.distributed.collectives import Ranks
+from latentc.lowering.distributed.experts import run_across_ranks
 from latentc.runtime import Replay
 from latentc.runtime.capture import record
 from latentc.runtime.parallel import ShardedCache, measure_traffic

@@ -6,6 +6,7 @@ from torch.nn import functional
 
 import latentc
 from latentc.ir import Moe
+from latentc.ir.op import EXECUTORS
 from latentc.testing import Rewritten, check_rewrite
 from tests import families
 from tests.cases import assert_near
@@ -136,8 +137,8 @@ def test_the_sort_of_the_grouped_form_is_checked(fault):
 
 @pytest.mark.models
 def test_under_inductor_the_op_reads_the_models_own_weights(monkeypatch):
-    block, seen, execute = routed_block("deepseek_v2", experts="grouped_mm"), [], Moe.execute
-    monkeypatch.setattr(Moe, "execute", lambda op: seen.append(op) or execute(op))
+    block, seen, execute = routed_block("deepseek_v2", experts="grouped_mm"), [], EXECUTORS[Moe].execute
+    monkeypatch.setattr(EXECUTORS[Moe], "execute", lambda op: seen.append(op) or execute(op))
     hidden = torch.randn(2, 3, 96)
     with latentc.record() as reports:
         out = torch.compile(block, backend="latentc", options={"kernels": "interpret"})(hidden)

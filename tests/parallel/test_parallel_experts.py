@@ -11,8 +11,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 import latentc
 from latentc.ir import Moe
-from latentc.ir.policy import Batch
 from latentc.ir.verifier import VerificationError
+from latentc.lowering.distributed.policy import Workload
 from latentc.runtime import parallel
 from latentc.runtime.parallel import Policy, group_name, measure_traffic, method_for, set_policy, shard_experts
 from latentc.testing import Rewritten
@@ -86,11 +86,11 @@ def test_bytes_sent(mesh):
 @pytest.mark.parametrize(
     ("batch", "ranks", "method"),
     [
-        (Batch(32, 8, split_tokens=True), 8, "all_gather"),
-        (Batch(4096, 8, split_tokens=True), 8, "all_to_all"),
-        (Batch(4096, 8), 8, "all_gather"),
-        (Batch(4096, 8), 32, "all_to_all"),
-        (Batch(4096, 8, partial_shared=True), 32, "all_gather"),
+        (Workload(32, 8, split_tokens=True), 8, "all_gather"),
+        (Workload(4096, 8, split_tokens=True), 8, "all_to_all"),
+        (Workload(4096, 8), 8, "all_gather"),
+        (Workload(4096, 8), 32, "all_to_all"),
+        (Workload(4096, 8, partial_shared=True), 32, "all_gather"),
     ],
 )
 def test_the_default_policy_takes_the_all_to_all_only_where_it_sends_less(batch, ranks, method):

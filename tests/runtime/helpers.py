@@ -6,9 +6,9 @@ import pytest
 import torch
 import transformers
 
-from latentc.options import Options
-from latentc.report import publish
-from latentc.rewrite import rewrite
+from latentc.driver.options import Options
+from latentc.driver.rewrite import rewrite
+from latentc.inspection.report import publish
 from tests import families
 
 EXPANDED = transformers.__version__.startswith("5.17.")

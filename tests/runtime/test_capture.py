@@ -4,12 +4,12 @@ import pytest
 import torch
 
 import latentc
+from latentc.driver.options import Options
+from latentc.driver.overlap import overlapped
+from latentc.driver.plain_steps import plain_step
+from latentc.driver.rewrite import rewrite
 from latentc.ir import torch_internals as internals
-from latentc.options import Options
-from latentc.overlap import overlapped
-from latentc.rewrite import rewrite
 from latentc.runtime import capture
-from latentc.runtime.plain_steps import plain_step
 from tests import families
 from tests.models.stepping import new_cache
 from tests.passes import programs

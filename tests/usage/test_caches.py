@@ -2,15 +2,17 @@
 
 import dataclasses
 import errno
+import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
 from torch._dynamo.utils import counters
 from triton import knobs
-from triton.runtime.cache import FileCacheManager
+from triton.runtime.cache import FileCacheManager, get_cache_manager
 
 from latentc.ir import CacheSlots
 from latentc.kernels import binary_cache, launchers
@@ -81,8 +83,21 @@ def test_a_folder_that_cannot_be_made(folder):
 
 def test_a_manager_of_the_users_stays(monkeypatch):
     monkeypatch.setattr(knobs.cache, "manager_class", FileCacheManager)
-    binary_cache.install()
+    with binary_cache.in_use():
+        assert knobs.cache.manager_class is FileCacheManager
     assert knobs.cache.manager_class is FileCacheManager
+
+
+def test_other_kernels_keep_tritons_manager_and_folder(tmp_path, monkeypatch):
+    monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
+    monkeypatch.setenv("TRITON_HOME", str(tmp_path / "home"))
+    with binary_cache.in_use(), ThreadPoolExecutor(1) as other_thread:
+        theirs = other_thread.submit(get_cache_manager, "ab").result()
+    assert type(theirs) is FileCacheManager and Path(theirs.cache_dir).is_relative_to(tmp_path / "home")
+    build()
+    assert [path.relative_to(tmp_path).parts[0] for path in tmp_path.rglob("*.cubin")] == ["inductor"]
+    assert knobs.cache.manager_class is None and "TRITON_CACHE_DIR" not in os.environ
 
 
 def test_processes_that_fill_one_cache_at_once(folder, hits):
@@ -108,10 +123,10 @@ start, processes = context.Barrier(3), [context.Process(target=race) for _ in ra
     assert hits == [True]
 
 
-def test_a_changed_skeleton_is_another_binary(folder, hits, monkeypatch):
+def test_a_changed_kernel_is_another_binary(folder, hits, monkeypatch):
     def upgraded(spec, parameters):
         kernel = generate(spec, parameters)
-        return dataclasses.replace(kernel, source=kernel.source + "    tl.debug_barrier()\n")
+        return dataclasses.replace(kernel, entry=kernel.entry + "    tl.debug_barrier()\n")
 
     old = build()
     monkeypatch.setattr(launchers, "generate", upgraded)

@@ -10,7 +10,7 @@ import transformers
 from torch._dynamo.utils import counters
 
 import latentc
-from latentc.hf import CACHE_KEYWORD
+from latentc.integrations.hf import CACHE_KEYWORD
 from tests import families
 
 pytestmark = pytest.mark.filterwarnings("error::latentc.DeclinedWarning")

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ...ir.collectives import measure_traffic
-from ...ir.policy import Policy
 from ...ir.shards import Sharding
+from ...lowering.distributed.collectives import measure_traffic
+from ...lowering.distributed.policy import Policy
 from .context import DecodeContext, ShardedBuilder
 from .experts import method_for, set_policy
 from .mesh import group_name, shard_experts, shard_heads

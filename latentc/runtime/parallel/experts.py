@@ -3,7 +3,7 @@
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from ...ir.policy import Batch, Policy, agree_on, choose_method
+from ...lowering.distributed.policy import Policy, Workload, agree_on, choose_method
 from .mesh import ranks_of
 
 
@@ -22,4 +22,4 @@ def method_for(mesh: DeviceMesh, tokens: int, top_k: int, partial_shared: bool =
     """
     if torch.compiler.is_compiling():
         raise RuntimeError("a traced choice of method would freeze; call method_for inside your experts' custom op")
-    return choose_method(Batch(tokens, top_k, partial_shared=partial_shared), ranks_of(mesh))
+    return choose_method(Workload(tokens, top_k, partial_shared=partial_shared), ranks_of(mesh))

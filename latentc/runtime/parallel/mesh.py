@@ -3,7 +3,7 @@
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from ...ir.collectives import Ranks
+from ...lowering.distributed.collectives import Ranks
 
 
 def ranks_of(mesh: DeviceMesh) -> Ranks:

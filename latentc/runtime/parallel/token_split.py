@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.functional import pad
 
-from ...ir.collectives import Ranks
+from ...lowering.distributed.collectives import Ranks
 from ..batch import Batch
 from .mesh import expect_divisible, ranks_of
 

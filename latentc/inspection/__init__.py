@@ -1,0 +1,1 @@
+"""What users see of a compilation: reports, dumps, explanations, misses and comparisons."""

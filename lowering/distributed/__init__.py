@@ -1,0 +1,1 @@
+"""What the ops do across ranks."""
