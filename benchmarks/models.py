@@ -21,7 +21,7 @@ from torch import Tensor
 
 import latentc
 from latentc.integrations.hf import CACHE_KEYWORD
-from latentc.passes import fusion
+from latentc.passes import STAGES
 
 from . import timing
 
@@ -76,7 +76,7 @@ WORKLOADS = {
 PEERS = ("eager", "inductor")
 # Other ways to compile with latentc, to show what a part of it gains.
 VARIANTS: dict[str, dict[str, Any]] = {
-    "unfused": {"disable": [rewrite.__name__ for rewrite in fusion.LATE_PASSES]},
+    "unfused": {"disable": [rewrite.__name__ for rewrite in STAGES[-1].passes]},
     "trees": {"inductor": {"triton.cudagraphs": True}},
 }
 

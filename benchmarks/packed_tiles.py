@@ -127,7 +127,7 @@ def times(trial: Trial) -> Iterator[tuple[str, Any, float]]:
                 yield (
                     launch[0].spec.name,
                     tuple(tile),
-                    microseconds(functools.partial(CardLauncher._run, launcher, *launch)),
+                    microseconds(functools.partial(CardLauncher.run, launcher, *launch)),
                 )
 
 

@@ -57,7 +57,7 @@ class KernelExecutor(Executor):
 
 def _can_plan(op: Op) -> bool:
     """Checks read values, and ranks choose their collectives anew in each call."""
-    return kernels_for(op) == "triton" and not (op.checked or op.compare_as or getattr(op, "group", ""))
+    return kernels_for(op) == "triton" and not (op.checked or op.compare_as or (isinstance(op, Moe) and op.group))
 
 
 def _obstacle(op: Op) -> str | None:

@@ -39,11 +39,11 @@ class _Lines:
     def named(self, code: str) -> str:
         return self.names.setdefault(code, f"v{len(self.names)}")
 
-    def lanes(self, span: range, width: int, numbers: str) -> _Lanes:
-        tile, column = padded(width), self.named(f"{numbers}[None, :]")
+    def lanes(self, span: range, numbers: str) -> _Lanes:
+        column = self.named(f"{numbers}[None, :]")
         tests = ["rows.is_query[:, None]"]
         tests += [f"({column} >= {span.start})"] * (span.start > 0)
-        tests += [f"({column} <= {span[-1]})"] * (span[-1] + 1 < tile)
+        tests += [f"({column} <= {span[-1]})"]
         tests += [f"({column} % {span.step} == {span.start % span.step})"] * (span.step > 1)
         number = self.named(f"{column} - {span.start}") if span.start else column
         number = self.named(f"{number} // {span.step}") if span.step > 1 else number
@@ -56,7 +56,7 @@ class _Lines:
             return self.named(f"tl.full([1, 1], {term!r}, tl.float32)")
         if term.function == "sum":
             width = width_of(term.arguments[0])
-            lanes = self.lanes(range(width), width, f"tl.arange(0, {padded(width)}).to(column.dtype)")
+            lanes = self.lanes(range(width), f"tl.arange(0, {padded(width)}).to(column.dtype)")
             terms = self.value(term.arguments[0], lanes)
             if width == 1:
                 return terms
@@ -80,7 +80,7 @@ def apply_formulas(
     hooks, more = [], Arguments()
     for name, text in formulas.items():
         if text and name in arguments:
-            hook, read = _hook(name, text, arguments[name].shape[-1], len(operands))
+            hook, read = _hook(name, text, len(operands))
             hooks.append(hook)
             for place, number in enumerate(read):
                 more |= strided(f"{name}_operand{place}", operands[number], "btc")
@@ -88,7 +88,7 @@ def apply_formulas(
 
 
 @functools.cache
-def _hook(name: str, text: str, width: int, operands: int) -> tuple[Hook, list[int]]:
+def _hook(name: str, text: str, operands: int) -> tuple[Hook, list[int]]:
     """Also the operands that it reads. Each run of columns is computed over the whole tile."""
     formula = parse_formula(text)
     used = {columns.name for _, term in formula for columns in reads(term)}
@@ -96,7 +96,7 @@ def _hook(name: str, text: str, width: int, operands: int) -> tuple[Hook, list[i
     sources = {operand_name(number): f"x.operand[{place}]" for place, number in enumerate(read)}
     lines, tile = _Lines(sources | {ROW: "x"}), "0.0"
     for span, term in formula:
-        lanes = lines.lanes(span, width, "column")
+        lanes = lines.lanes(span, "column")
         tile = lines.named(f"tl.where({lanes.live}, {lines.value(term, lanes)}, {tile})")
     body = (*(f"{value} = {code}" for code, value in lines.names.items()), f"return {tile}")
     return Hook(f"{name}_formula", "x, rows, column", body), read

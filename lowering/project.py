@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..ir.project import Project
-from ..kernels.launchers import Launcher
+from ..kernels.launchers import Launcher, strided
 from ..kernels.product_specs import ProjectSpec
 from ..kernels.specs import Schedule
 from .dispatch import lowers
@@ -46,7 +46,7 @@ def lower_project(op: Project, launcher: Launcher) -> list[Tensor]:
 def run_tiles(op: Project, tile: ProjectTile, outs: list[Tensor], launcher: Launcher) -> None:
     tokens, width = op.rows.shape
     rows, weights = op.rows.contiguous(), [weight.contiguous() for weight in op.weights]
-    arguments = {"rows": rows, "tokens": tokens, "width": width}
+    arguments = strided("rows", rows[None], "btc") | {"tokens": tokens, "width": width}
     for number, (weight, out) in enumerate(zip(weights, outs, strict=True)):
         arguments |= {f"weight{number}": weight, f"weight{number}_out": out, f"weight{number}_columns": len(weight)}
     spec = ProjectSpec(

@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 
@@ -6,13 +8,17 @@ from latentc.ir.op import EXECUTORS
 from latentc.lowering.dispatch import LOWERINGS
 
 pytest.register_assert_rewrite("tests.cases", "tests.passes.programs", "tests.models.stepping")
+# Tracing makes many objects, and each full collection walks all of torch and transformers.
+gc.set_threshold(100_000, 20, 100)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+    for item in items:
+        if item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"))
+        elif (quick := item.get_closest_marker("quick")) and not any(part in item.name for part in quick.args):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True)

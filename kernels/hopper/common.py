@@ -6,7 +6,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
-from ..steps.arguments import Bounds, Cache, Pages, PerQuery, Results, Teams
+from ..steps.arguments import Bounds, Cache, Computed, Pages, Results, Teams
 from ..steps.paging import Keys, Places, locate
 from ..steps.plan import MOST_BALANCED, Member, Tiles, take_block, take_tiles
 from ..steps.queries import Block, QueryRows, address_of, find_rows, load_visible
@@ -89,13 +89,17 @@ def take_work(
 
 @gluon.jit
 def copy_queries(
-    spec: gl.constexpr, block: Block, source: PerQuery, target: gl.shared_memory_descriptor,
+    spec: gl.constexpr, block: Block, source: Computed, target: gl.shared_memory_descriptor,
     FIRST_ROW: gl.constexpr = 0, FIRST_COLUMN: gl.constexpr = 0,
 ) -> None:  # fmt: skip
     LAYOUT: gl.constexpr = copy_layout(target.shape[1])
     rows = find_rows(spec, block, FIRST_ROW + down(target.shape[0], LAYOUT))
     column = FIRST_COLUMN + across(target.shape[1], LAYOUT)
-    copy_rows(target, address_of(source, rows)[:, None] + column[None, :], mask=rows.is_query[:, None])
+    if source.formula is None:
+        copy_rows(target, address_of(source, rows)[:, None] + column[None, :], mask=rows.is_query[:, None])
+    else:
+        target.store(source.formula(source, rows, column).to(spec.element))
+        fence_async_shared()
 
 
 @gluon.jit

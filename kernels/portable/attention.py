@@ -65,8 +65,10 @@ def attend_block(
 ) -> tuple:  # fmt: skip
     block, split, position, more = take_block(spec, plan, bounds, member, position, tl.arange(0, MOST_BALANCED))
     rows = find_rows(spec, block, tl.arange(0, spec.rows))
-    q = load_rows(scoring.q, rows, columns_of(spec, spec.content), spec.content.width)
-    q_rope = 0 if spec.rope is None else load_rows(scoring.q_rope, rows, columns_of(spec, spec.rope), spec.rope.width)
+    q = load_rows(scoring.q, rows, columns_of(spec, spec.content), spec.content.width).to(spec.element)
+    q_rope = 0
+    if spec.rope is not None:
+        q_rope = load_rows(scoring.q_rope, rows, columns_of(spec, spec.rope), spec.rope.width).to(spec.element)
     visible = load_visible(bounds, block, rows)
     tiles = take_tiles(spec, plan, bounds, results, member, block, split, visible)
     if spec.warpgroups:

@@ -20,7 +20,7 @@ from ..steps.queries import live
 
 
 class ExpertOperands(NamedTuple):
-    """QueryRows and their scales, the gate's or the down projection's `weight`, and the results."""
+    """Rows and their scales, the gate's or the down projection's `weight`, and the results."""
 
     base: tl.tensor
     by_row: tl.tensor

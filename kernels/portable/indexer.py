@@ -45,7 +45,7 @@ def indexer_scores(
         score = tl.sum(weighted.reshape(spec.keys, spec.rows, spec.padded_heads), 2)
         if spec.content.groups:
             score *= tl.load(scale_addresses(spec.content, cache, places), mask=places.stored, other=0.0)[:, None]
-        # QueryRows of `scores` are padded to whole tiles, and the selection applies the bounds.
+        # Rows of `scores` are padded to whole tiles, and the selection applies the bounds.
         tl.store(score_row[None, :] + key[:, None], score, mask=rows.is_query[None, :])
 
 
@@ -127,7 +127,7 @@ def select_topk(
 
 @triton.jit
 def load_padded(row: tl.tensor, column: tl.tensor, end: tl.tensor) -> tl.tensor:
-    # QueryRows are padded, and a bound that is a multiple of 4 keeps the load vectorised.
+    # Rows are padded, and a bound that is a multiple of 4 keeps the load vectorised.
     return tl.load(row + column, mask=column < tl.cdiv(end, 4) * 4, other=0)
 
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..steps.arguments import Matrices, WeightPointers
+from ..steps.arguments import Computed, Matrices, WeightPointers
 from ..steps.codes import e4m3_as_bfloat16, e4m3_values, encode_e4m3, scale_values
 from ..steps.products import fp8_product, load_runs, load_weights, offsets_in_step, packed_product
-from ..steps.queries import live
+from ..steps.queries import QueryRows, live
 
 
 class Output(NamedTuple):
@@ -45,7 +45,7 @@ def store_product(
 
 
 @triton.jit
-def project(spec: tl.constexpr, rows: tl.tensor, weight: Output, tokens: tl.tensor, width: tl.tensor) -> None:
+def project(spec: tl.constexpr, rows: Computed, weight: Output, tokens: tl.tensor, width: tl.tensor) -> None:
     """A few rows by one tile of one of several weights. Reading the weights takes all of the time."""
     own, column = choose_weight(spec, weight, tl.program_id(0))
     token = tl.program_id(1).to(tl.int64) * spec.rows + tl.arange(0, spec.rows)
@@ -60,13 +60,20 @@ def project(spec: tl.constexpr, rows: tl.tensor, weight: Output, tokens: tl.tens
     if spec.parts > 1:
         channel, row = channel[None, :, :], row[None, :, :]
         depth = tl.arange(0, spec.parts)[:, None, None] * spec.depth + depth[None, :, :]
-    weight_tile, row_tile = own.base + channel * width + along, rows + row * width + depth
+    weight_tile, row_tile = own.base + channel * width + along, rows.base + row * width + depth
     for first in tl.range(0, width, spec.parts * spec.depth):
-        if spec.whole_steps:
-            weights, values = tl.load(weight_tile + first), tl.load(row_tile + first, mask=row < tokens, other=0.0)
+        weights = (
+            tl.load(weight_tile + first)
+            if spec.whole_steps
+            else tl.load(weight_tile + first, along < width - first, 0.0)
+        )
+        is_value = row < tokens if spec.whole_steps else (row < tokens) & (depth < width - first)
+        if rows.formula is None:
+            values = tl.load(row_tile + first, mask=is_value, other=0.0)
         else:
-            weights = tl.load(weight_tile + first, mask=along < width - first, other=0.0)
-            values = tl.load(row_tile + first, mask=(row < tokens) & (depth < width - first), other=0.0)
+            step = first + tl.arange(0, spec.parts * spec.depth)
+            computed = tl.trans(rows.formula(rows, QueryRows(token, token < tokens, 0, token, 0), step))
+            values = computed.reshape(row_tile.shape).to(weights.dtype)
         acc = tl.dot(weights, values, acc)
     store_product(own.out, acc if spec.parts == 1 else tl.sum(acc, 0), token, tokens, column, own.columns)
 

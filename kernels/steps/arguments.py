@@ -18,7 +18,7 @@ class PerQuery(NamedTuple):
 
 
 class Computed(NamedTuple):
-    """QueryRows that a kernel computes as it loads them, if there is a `formula`."""
+    """Rows that a kernel computes as it loads them, if there is a `formula`."""
 
     base: tl.tensor
     by_batch: tl.tensor

@@ -33,6 +33,7 @@ def test_a_format_loads_packed(tmp_path, scheme):
 
 @pytest.mark.once
 @pytest.mark.parametrize("how", [V32, *({"scheme": s} for s in ("block FP8", "INT4", "MXFP4", "NVFP4"))], ids=str)
+@pytest.mark.quick("deepseek_v32")
 def test_a_decode_step_never_unpacks_a_weight(tmp_path, how):
     plain = publish(tmp_path, **how)
     model = latentc.from_pretrained(tmp_path, dtype=torch.float32)
@@ -62,6 +63,7 @@ def test_generate_with_inductor_and_dynamic_sizes(tmp_path):
 
 @pytest.mark.once
 @pytest.mark.parametrize("family", ["glm_moe_dsa", "kimi_k25", "longcat_flash", "mistral4", "kimi_linear"])
+@pytest.mark.quick("kimi_k25", "longcat")
 def test_other_families(tmp_path, family):
     sizes = {"glm_moe_dsa": {"index_head_dim": 128}, "longcat_flash": {"head_dim": 64}}.get(family, {})
     plain, (ids, _) = publish(tmp_path, family=family, **sizes), families.prompt()

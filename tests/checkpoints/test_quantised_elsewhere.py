@@ -45,6 +45,7 @@ def assert_lowered(model):
 
 @pytest.mark.parametrize("library", ["bitsandbytes", "torchao"])
 @pytest.mark.parametrize("inductor", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_generate_with_dynamic_sizes(tmp_path, request, library, inductor):
     if not inductor:
         request.getfixturevalue("inductor_settings")
@@ -61,6 +62,7 @@ def test_generate_with_dynamic_sizes(tmp_path, request, library, inductor):
 
 
 @pytest.mark.parametrize(("family", "nested"), [("deepseek_v3", True), ("deepseek_v32", False)])
+@pytest.mark.quick("deepseek_v3-")
 def test_nf4_keeps_its_kernels_for_all_but_the_up_projection(tmp_path, family, nested):
     compiled = assert_lowered(with_bitsandbytes(tmp_path, family, bnb_4bit_use_double_quant=nested))
     assert compiled.aten_ops["eye"] <= 1
@@ -75,6 +77,7 @@ def test_nf4_keeps_its_kernels_for_all_but_the_up_projection(tmp_path, family, n
         (lambda q: q.Int8DynamicActivationInt8WeightConfig(), "lm_head"),
     ],
 )
+@pytest.mark.quick("lm_head0")
 def test_torchao(config, only):
     assert_lowered(with_torchao(config, only))
 
@@ -96,6 +99,7 @@ def test_strict_raises_while_a_cache_is_expanded(family):
 
 
 @pytest.mark.filterwarnings("error::latentc.DeclinedWarning")
+@pytest.mark.slow
 def test_compressed_tensors_modules_get_a_warning(tmp_path, inductor_settings):
     publish(tmp_path, "INT4", num_hidden_layers=1, first_k_dense_replace=0)
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
@@ -113,6 +117,7 @@ hub_product.register_fake(lambda rows, codes: rows.new_empty(*rows.shape[:-1], l
 
 
 @pytest.mark.parametrize("name", ["kv_b_proj", "o_proj"])
+@pytest.mark.quick("kv_b_proj")
 def test_transformers_fp8_modules_get_a_warning(tmp_path, monkeypatch, inductor_settings, name):
     """Its kernel comes from the hub and needs a GPU, so an opaque op stands in."""
     monkeypatch.setattr(finegrained_fp8, "fp8_linear", lambda rows, codes, *_, **__: hub_product(rows, codes))

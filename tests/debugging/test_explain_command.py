@@ -53,6 +53,7 @@ def test_each_layer_of_v32_at_its_real_sizes(explain):
     assert first["cache_bytes_per_token"] == 2 * (row + 128) == found["cache_bytes_per_token"] / 2
 
 
+@pytest.mark.slow
 def test_layers_that_are_alike_are_printed_once(explain):
     text = explain(V3 | {"num_hidden_layers": 2}, "--queries", "512", "--batch", "3", "--dtype", "float32")
     assert "model.layers.0-1: 2,304 cache bytes a token" in text
@@ -64,6 +65,7 @@ def test_layers_that_are_alike_are_printed_once(explain):
     ("card", "lacks", "note"),
     [("H200", {}, None), ("a100", {}, "this card is sm_80"), ("h100", {"mbarrier": None}, "Gluon.*has no mbarrier")],
 )
+@pytest.mark.quick("h100")
 def test_the_hopper_schedules_give_way_and_the_report_says_so(card, lacks, note, explain, monkeypatch):
     spellings = triton_internals._gluon_spellings() | lacks
     monkeypatch.setattr(triton_internals, "_gluon_spellings", lambda: spellings)
@@ -82,6 +84,7 @@ def test_a_decline_is_shown_under_its_layer(explain, monkeypatch):
     assert re.search(r"model.layers.0: .*\n  declined attention at modeling_deepseek_v3.py:\d+: it is a test", text)
 
 
+@pytest.mark.slow
 def test_a_sliding_window_adds_no_bytes_once_it_is_full(explain):
     found = explain(families.build("dots3_note").config.to_dict(), "--json", "--context", "64")
     assert [layer["cache_bytes_per_token"] for layer in found["layers"]] == [4 * (64 + 16 + 32), 0]
@@ -155,6 +158,7 @@ FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "we
 
 
 @pytest.mark.parametrize("scheme", ["block FP8", "MXFP4"])
+@pytest.mark.quick("block FP8")
 def test_a_quantised_config_is_explained_as_it_loads(scheme, tmp_path, capsys):
     publish(tmp_path, scheme)
     main(["explain", str(tmp_path), "--json", "--context", "16"])

@@ -153,6 +153,7 @@ def test_near_misses_stay_right(compute):
         pytest.param("deepseek_v32", [(True, True), (True, False)], marks=needs_latent),
     ],
 )
+@pytest.mark.quick("deepseek_v2")
 def test_stock_models(family, fused):
     model = families.build(family, num_hidden_layers=1)
     rewritten = Rewritten(model, options=INTERPRET)

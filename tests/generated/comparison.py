@@ -59,7 +59,8 @@ def compare(program, module, compiled, tensors):
         narrow = variant(values, False, generator if sample > 1 else None) if sample else eager
         wide = variant(values, True, generator if sample > 1 else None)
         if narrow.error or wide.error:
-            raise narrow.error or wide.error
+            # Another tie may lead to an index that the program rejects. Such a run allows nothing.
+            continue
         for name in list(distances):
             allowed[name] = torch.maximum(allowed[name], _tolerance(program, narrow.tensors[name], wide.tensors[name]))
             if (distances[name] <= allowed[name]).all():

@@ -13,8 +13,9 @@ from tests.generated.program import Program
 from tests.generated.search import run, summary
 
 
-def test_generated_programs():
-    trials = [run(seed) for seed in range(0, 1200, 20)]
+@pytest.mark.parametrize("step", [60, pytest.param(7, marks=pytest.mark.slow)])
+def test_generated_programs(step):
+    trials = [run(seed) for seed in range(0, 1200, step)]
     assert not [str(trial) for trial in trials if trial.failure], summary(trials)
     assert sum(trial.lowered for trial in trials) > len(trials) / 2, summary(trials)
 
@@ -28,6 +29,7 @@ def lowers_with_symbolic_sizes(program):
     [Program(heads=1, core="matmul"), Program(form="keys absorbed"), Program(sharing="repeat", scale="keys")],
     ids=repr,
 )
+@pytest.mark.quick("heads=1")
 def test_widths_that_are_plain_integers_become_symbols_and_still_lower(program):
     assert lowers_with_symbolic_sizes(dataclasses.replace(program, write="no cache", queries=3))
 
@@ -36,10 +38,12 @@ def test_a_scale_for_each_head_on_a_single_score():
     assert check(Program(batch=1, write="no cache", core="matmul", scale="per head")).lowered
 
 
+@pytest.mark.slow
 def test_absorbed_heads_may_be_symbolic():
     assert lowers_with_symbolic_sizes(Program(rope=0, form="absorbed"))
 
 
+@pytest.mark.slow
 def test_a_program_under_inductor():
     program = Program(queries=2, write="pages", projection="dora", core="matmul", softmax="exp", selection="argsort")
     ours, eagers = (arguments(program, values(program, 0)) for _ in range(2))

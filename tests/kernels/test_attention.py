@@ -103,6 +103,7 @@ def test_every_visible_key_is_read_once(runner, name):
         dict(**ABSORBED, queries=30, selected=20, mask="bool"),
     ],
 )
+@pytest.mark.quick("reference", "case1")
 def test_cutting_work_to_the_scratch_budget_changes_nothing(runner, case, monkeypatch):
     monkeypatch.setattr(operands, "SCRATCH_BYTES", 60_000)
     op, want = attention_case(**case)

@@ -35,6 +35,7 @@ def kernels(runner):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.quick("reference", "projected", "interpret-dense")
 def test_attention(kernels, name):
     if "latent" in CASES[name] and kernels.kernels == "interpret":
         pytest.skip("only a card has other schedules at these widths")
@@ -74,6 +75,7 @@ def test_the_expanded_form_is_refused(runner):
         runner(dataclasses.replace(op, batch_invariant=True))
 
 
+@pytest.mark.slow
 def test_the_option_frees_a_models_logits_from_its_batch_mates():
     model = families.build("deepseek_v2", num_hidden_layers=1, first_k_dense_replace=0)
     compiled = Rewritten(model, options={"kernels": "interpret", "batch_invariant": True})

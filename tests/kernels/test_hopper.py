@@ -73,11 +73,12 @@ def on_hopper(monkeypatch):
     """Runs an op on the card, and fails if a Hopper schedule gave way to a portable one."""
     if reason := hopper.obstacle(target_of(torch.device("cuda", 0))):
         pytest.skip(reason)
-    launched, launch = set(), launchers.CardLauncher._run
+    launched, launch = set(), launchers.CardLauncher.run
 
     def launch_and_note(self, kernel, *rest):
-        launch(self, kernel, *rest)
+        relaunch = launch(self, kernel, *rest)
         launched.add(kernel.spec.name)
+        return relaunch
 
     def run(op):
         launched.clear()
@@ -86,7 +87,7 @@ def on_hopper(monkeypatch):
         assert wanted and wanted <= launched
         return result
 
-    monkeypatch.setattr(launchers.CardLauncher, "_run", launch_and_note)
+    monkeypatch.setattr(launchers.CardLauncher, "run", launch_and_note)
     return run
 
 
@@ -170,6 +171,7 @@ def test_the_batch_size_does_not_change_the_kernels(heads):
 
 
 @pytest.mark.parametrize("name", BUILT_WITHOUT_A_CARD)
+@pytest.mark.quick("[decode]", "[prefill]", "few rows, drafts")
 def test_builds_within_shared_memory(name):
     compiler = CrossCompiler(TARGETS[90])
     run_with(attention_case(**V3 | CASES[name], oracle=False)[0], compiler)

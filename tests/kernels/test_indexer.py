@@ -71,6 +71,7 @@ _SCORES = st.one_of(
     k=st.integers(1, 64),
     seed=st.integers(0, 99),
 )
+@pytest.mark.quick("reference")
 def test_selection_equals_a_stable_sort(runner, small_chunks, pool, keys, k, seed):
     row = torch.tensor(pool)[torch.randint(len(pool), (keys,), generator=torch.Generator().manual_seed(seed))]
     _, indices = runner(selecting_from(row[None], k))

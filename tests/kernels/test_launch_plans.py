@@ -1,6 +1,7 @@
 """A plan repeats its call for other tensors with the same signature, and refuses what the signature cannot tell."""
 
 import dataclasses
+import gc
 
 import pytest
 import torch
@@ -8,7 +9,8 @@ from torch.utils._pytree import tree_leaves
 
 from latentc.ir import CacheSlots, KvUpdate
 from latentc.ir.op import EXECUTORS
-from latentc.kernels.launchers import CardLauncher, InterpretingLauncher
+from latentc.kernels.launchers import CardLauncher, InterpretingLauncher, RecordingLauncher
+from latentc.kernels.targets import TARGETS
 from latentc.lowering import dispatch, operands, run_with
 from latentc.lowering.launch_plans import UNSUITED, run_and_plan, signature
 from tests.cases import Runner, attention_case, indexer_case
@@ -76,6 +78,7 @@ def test_a_plan_keeps_no_tensor_alive(place):
     memory = torch.multiprocessing.reductions.StorageWeakRef(op.cache.untyped_storage())
     plan = plan_for(op)
     del op
+    gc.collect()  # the interpreter leaves cycles
     assert memory.expired() and plan
 
 
@@ -106,9 +109,24 @@ def test_what_a_kernel_is_specialised_on_changes_the_signature(change):
     assert signature([[tensor]]) == signature([[tensor.clone()]]) != signature([[change(tensor)]])
 
 
-@pytest.mark.gpu
-def test_repeated_calls_are_planned_and_bad_ones_are_still_refused(monkeypatch):
-    op, lowered = Runner("triton").placed(write()), []
+def test_tiles_are_described_at_each_calls_own_cache():
+    class Watcher(RecordingLauncher):
+        def run(self, kernel, grid, arguments):
+            return lambda *values: self.launches.extend(value for value in values if hasattr(value, "block_shape"))
+
+    sizes = dict(latent=512, rope=64, page_size=64, dtype=torch.bfloat16, one_buffer=True, oracle=False)
+    (first, _), (second, _), launcher = attention_case(**sizes), attention_case(**sizes), Watcher(TARGETS[90])
+    run_and_plan(type(first), arguments_of(first), run_with, launcher)[1](*arguments_of(second))
+    assert [tiles.base.data_ptr() for tiles in launcher.launches] == [
+        second.cache.data_ptr(),
+        second.rope_cache.data_ptr(),
+    ]
+
+
+def test_repeated_calls_are_planned_and_bad_ones_are_still_refused(place, monkeypatch):
+    op, lowered = dataclasses.replace(place(write()), kernels="triton"), []
+    monkeypatch.setattr(dispatch, "_obstacle", lambda op: None)
+    monkeypatch.setattr(dispatch, "_card_launcher", lambda device: launcher_for(op))
     monkeypatch.setitem(
         dispatch.LOWERINGS, KvUpdate, lambda *a, lower=dispatch.LOWERINGS[KvUpdate]: lowered.append(lower(*a))
     )

@@ -159,6 +159,7 @@ def builds(name, arch):
         for arch in TARGETS
     ],
 )
+@pytest.mark.quick("fp8_channel-80")
 def test_builds_within_shared_memory_and_copies_ahead(name, arch):
     compiler = CrossCompiler(TARGETS[arch])
     for op in builds(name, arch):
@@ -169,6 +170,7 @@ def test_builds_within_shared_memory_and_copies_ahead(name, arch):
 
 
 @pytest.mark.parametrize(("kind", "form"), [(BLOCK, "absorbed"), (BLOCK, "expanded"), (NVFP4, "absorbed")])
+@pytest.mark.quick("kind2")
 def test_up_projections_build_for_sm_80(kind, form):
     compiler = CrossCompiler(TARGETS[80])
     run_with(with_packed_up_projections(kind, form=form, latent=32, projected=(16, 16))[0], compiler)

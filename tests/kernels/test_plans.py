@@ -54,6 +54,7 @@ def test_the_launch_does_not_depend_on_the_lengths():
     ragged=st.booleans(),
     heads=st.sampled_from([3, 70]),
 )
+@pytest.mark.slow
 def test_any_batch_on_any_card(sequences, multiprocessors, ragged, heads):
     lengths, queries = zip(*sequences, (330, 1), strict=True)
     op, want = attention_case(lengths, list(queries) if ragged else 1, heads, dtype=BF16, left_pad=70 * (heads == 3))

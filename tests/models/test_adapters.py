@@ -26,6 +26,7 @@ def train_a_little(model):
     ("adapter", "family", "op"),
     [(name, "minicpm3", "mla_attention") for name in ADAPTERS] + [("LoRA", "deepseek_v32", "sparse_attention")],
 )
+@pytest.mark.quick("LoRA-deepseek_v32")
 def test_an_adapter_is_honoured_and_followed_as_it_changes(adapter, family, op):
     plain = families.build(family, num_hidden_layers=1)
     model = peft.inject_adapter_in_model(ADAPTERS[adapter], families.build(family, num_hidden_layers=1)).eval()

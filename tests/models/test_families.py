@@ -68,6 +68,12 @@ def assert_every_layer_lowered(family, compiled, cache):
 
 
 @pytest.mark.parametrize(("family", "attention", "cache", "steps", "left_pad"), RUNS)
+@pytest.mark.quick(
+    "deepseek_v32: static cache, padded",
+    "deepseek_v3: dynamic cache, padded",
+    "deepseek_v2: static cache, padded",
+    "kimi_linear: static cache, padded",
+)
 def test_every_layer_matches(family, attention, cache, steps, left_pad):
     # 5.17 breaks this family's graph inside the attention, whose eager form then has to return its weights.
     model = families.build(family, "sdpa" if EXPANDED and family == "glm5_next" else attention)
@@ -87,6 +93,7 @@ def test_every_layer_matches(family, attention, cache, steps, left_pad):
 
 @pytest.mark.once
 @pytest.mark.parametrize("family", ["deepseek_v3", pytest.param("deepseek_v32", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_longer_cache_does_not_compile_again(family):
     model = families.build(family)
     compiled = Rewritten(model, dynamic=True)
@@ -97,6 +104,7 @@ def test_a_longer_cache_does_not_compile_again(family):
 
 
 @pytest.mark.parametrize("left_pad", [0, 3])
+@pytest.mark.quick("[3]")
 def test_a_decode_step_makes_nothing_the_size_of_the_cache(left_pad):
     model = families.build("minicpm3")
     compiled = Rewritten(model)
@@ -106,6 +114,7 @@ def test_a_decode_step_makes_nothing_the_size_of_the_cache(left_pad):
 
 
 @pytest.mark.parametrize(("attention", "left_pad"), [("sdpa", 0), ("eager", 5)])
+@pytest.mark.quick("sdpa")
 def test_a_sparse_prefill_makes_nothing_of_queries_times_keys(attention, left_pad):
     length = 101
     model = families.build("deepseek_v32", attention)
@@ -118,6 +127,7 @@ def test_a_sparse_prefill_makes_nothing_of_queries_times_keys(attention, left_pa
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.quick("dtype0")
 def test_half_precision_is_as_close_to_fp32_as_eager_is(dtype):
     ids, _ = families.prompt(2, 31)
 
@@ -134,6 +144,7 @@ def test_half_precision_is_as_close_to_fp32_as_eager_is(dtype):
 
 @pytest.mark.once
 @pytest.mark.parametrize("family", ["deepseek_v3", "deepseek_v32"])
+@pytest.mark.quick("[deepseek_v32]")
 def test_on_interpreted_kernels(family):
     model = families.build(family, num_hidden_layers=1)
     compiled = Rewritten(model, options={"kernels": "interpret"})
@@ -141,6 +152,7 @@ def test_on_interpreted_kernels(family):
     assert {rewrite.runs_on for report in compiled.reports for rewrite in report.rewrites} == {"interpret"}
 
 
+@pytest.mark.slow
 def test_a_short_chunk_over_a_long_prefix_stays_sparse():
     model, dense = families.build("deepseek_v32"), families.build("deepseek_v32", index_topk=CAPACITY)
     compare_steps(model, Rewritten(model), "static", [30, 34], eager_until=30)

@@ -39,6 +39,7 @@ def test_no_family_of_transformers_is_missing():
 
 
 @pytest.mark.parametrize("family", families.RELATIVES)
+@pytest.mark.quick("kolibri")
 def test_relatives(family):
     model, want = families.build(family), families.RELATIVES[family].ops
     compiled = Rewritten(model)

@@ -43,6 +43,7 @@ def assert_untouched(function, *args, dynamic=False, **kwargs):
 
 
 @pytest.mark.parametrize(("family", "attention"), [(family, "eager") for family in MODELS] + [("llama", "sdpa")])
+@pytest.mark.quick("llama", "bert-", "bloom")
 def test_stock_models(family, attention):
     settings, given = MODELS[family]
     config = transformers.AutoConfig.for_model(family, **SIZES | settings)

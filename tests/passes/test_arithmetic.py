@@ -173,12 +173,15 @@ def test_an_einsum_in_fp16_still_scales_first():
         assert_matches(both, scale.half(), rows.half(), weight.half(), *operands())
 
 
+DEVICE = "cpu"
+
+
 def key(dtype=torch.int64):
-    return torch.arange(S, dtype=dtype)
+    return torch.arange(S, dtype=dtype, device=DEVICE)
 
 
 def query(dtype=torch.int64):
-    return torch.arange(S - Q, S, dtype=dtype)[:, None]
+    return torch.arange(S - Q, S, dtype=dtype, device=DEVICE)[:, None]
 
 
 COMPARED = {
@@ -227,7 +230,10 @@ def test_bounds_hold_for_huge_constants(visible):
 @pytest.mark.parametrize(
     "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
 )
-def test_inductor_computes_extreme_bounds_and_fills_alike(device):
+def test_inductor_computes_extreme_bounds_and_fills_alike(device, monkeypatch):
+    # In torch 2.11, a traced `arange` does not take the default device.
+    monkeypatch.setitem(globals(), "DEVICE", device)
+
     def attend(limit, *args):
         masks = [COMPARED["distance at most"](limit), FIXED_LIMITS["maxsize"](), FIXED_LIMITS["minus maxsize"]()]
         filled = spelt_out(lambda scores: scores.masked_fill(key() < 2 * query() - 6, -1e9))

@@ -63,6 +63,7 @@ class Layer(nn.Module):
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("top_k", [0, 6])
 @pytest.mark.parametrize("absorb", [False, True])
+@pytest.mark.quick("False-6-True", "True-0-False")
 def test_prefill_then_decode(absorb, top_k, dynamic):
     eager = Layer(absorb, top_k)
     twin = copy.deepcopy(eager)

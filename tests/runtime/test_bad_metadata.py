@@ -45,6 +45,7 @@ MISTAKES = [
 
 
 @pytest.mark.parametrize("kind", READERS)
+@pytest.mark.quick("reference", "expanded", "sparse 8-bit")
 def test_readers(runner, kind):
     """The interpreter traps any access out of bounds; on a GPU, the sanitizer does."""
     assert_named_or_contained(runner, READERS[kind]())

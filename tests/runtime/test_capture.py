@@ -36,6 +36,7 @@ def caches_of(model):
 
 @quiet
 @pytest.mark.parametrize(("family", "paged"), [("deepseek_v2", 0), ("deepseek_v32", 0), ("deepseek_v32", 1)])
+@pytest.mark.quick("deepseek_v2")
 def test_a_stock_decode_step_copies_only_its_tokens(family, paged):
     model = model_of(family)
     given = families.cache_argument(model, caches_of(model)[paged])

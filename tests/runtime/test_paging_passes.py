@@ -224,6 +224,7 @@ def assert_nothing_is_gathered(rewritten, indexers):
     ("family", "indexers", "settings"),
     [("deepseek_v3", 0, {"one_buffer": True}), ("deepseek_v32", 2, {"indexer_page_size": 16}), ("hy_v4", 1, {})],
 )
+@pytest.mark.quick("deepseek_v32")
 def test_steps_of_uneven_requests_run_on_paged_kernels(family, indexers, settings):
     model, histories = model_of(family, first_k_dense_replace=2), {}
     cache = latentc.PagedCache(model, 256, 48, page_size=8, **settings)
@@ -261,6 +262,7 @@ def test_a_compiled_forward_reserves_its_own_pages_in_one_graph():
 
 @pytest.mark.models
 @quiet
+@pytest.mark.slow
 def test_steps_of_any_size_share_a_graph_with_symbolic_sizes():
     model, histories = model_of("deepseek_v32", num_hidden_layers=1), {}
     cache = latentc.PagedCache(model, 256, 48, page_size=8)

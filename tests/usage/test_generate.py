@@ -46,6 +46,7 @@ def attentions(reports):
         pytest.param(DENSE, dict(prefill_chunk_size=7), id="chunked prefill"),
     ],
 )
+@pytest.mark.quick("beams")
 def test_strategies_after_model_compile(family, settings, inductor_settings):
     model = build(family)
     torch.manual_seed(0)
@@ -106,6 +107,7 @@ def test_a_cache_that_a_compiled_chunk_makes_outlives_it_and_is_static(device, r
     assert not given or not given[0]["triton.cudagraphs"]
 
 
+@pytest.mark.slow
 def test_autocast_is_as_close_to_fp32_as_eagers():
     model = build(DENSE)
     settings = dict(max_new_tokens=2, output_logits=True, return_dict_in_generate=True)
@@ -151,6 +153,7 @@ def test_one_thread_generates_while_another_compiles(inductor_settings):
 
 
 @pytest.mark.parametrize("family", [DENSE, pytest.param(SPARSE, marks=pytest.mark.models)])
+@pytest.mark.quick("[deepseek_v3]")
 def test_twenty_calls_of_other_sizes_stay_within_the_recompile_limit(family, inductor_settings):
     model, draw = build(family), random.Random(0)
     sizes = [(draw.choice([1, 2, 3, 4, 5, 8, 16]), draw.choice([4, 5, 7, 8, 13, 16, 24, 64, 200])) for _ in range(20)]
