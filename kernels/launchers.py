@@ -55,7 +55,7 @@ class Launcher:
 
     def launch(self, spec: Spec, grid: Grid, arguments: Arguments) -> None:
         if self.target.overlaps_launches and not spec.gluon:
-            spec = _overlapping(spec)
+            spec = _overlapping(spec, self.target.arch == 90 and triton_internals.OVERWRITES_OPERANDS)
         if all(grid):
             self.run(generate(spec, tuple(arguments)), grid, arguments)
 
@@ -64,8 +64,8 @@ class Launcher:
 
 
 @functools.cache
-def _overlapping(spec: Spec) -> Spec:
-    return dataclasses.replace(spec, overlaps_launch=True)
+def _overlapping(spec: Spec, awaits_products: bool) -> Spec:
+    return dataclasses.replace(spec, overlaps_launch=True, awaits_products=awaits_products)
 
 
 class CardLauncher(Launcher):

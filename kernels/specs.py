@@ -104,6 +104,7 @@ class Spec:
     schedule: Schedule
     wide: bool = False  # 64-bit offsets
     overlaps_launch: bool = False  # starts while the kernel before it runs, and waits for it on the card
+    awaits_products: bool = False  # see `OVERWRITES_OPERANDS`
     hooks: tuple[Hook, ...] = field(default=(), repr=False)
 
     rows = property(lambda self: self.schedule.rows)

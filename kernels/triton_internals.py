@@ -31,6 +31,9 @@ __all__ = ["FileCacheManager", "OutOfResources", "knobs"]
 
 # A failed compiler pass is a plain RuntimeError.
 BUILD_ERRORS = (TritonError, RuntimeError)
+# On Hopper, a loop may compute the next left operand into registers that the last product is still reading. Only the
+# machine code shows it, so the version has to tell.
+OVERWRITES_OPERANDS = tuple(map(int, triton.__version__.split(".")[:2])) < (3, 9)
 
 _GLUON = "triton.experimental.gluon"
 # What the Hopper kernels call each part of Gluon, its module, and its spellings from the newest to the oldest.

@@ -9,7 +9,7 @@ import triton.language as tl
 from ..steps.arguments import Cache, Matrices, WeightPointers
 from ..steps.codes import decode_e4m3
 from ..steps.paging import columns_of, load_field, locate, look_up, open_keys, scale_addresses
-from ..steps.products import load_weights
+from ..steps.products import add_product, load_weights
 from ..steps.queries import live
 
 EXPANDED_TILE = tl.constexpr(128)
@@ -54,7 +54,10 @@ def expand_latent(
                 matrix = tl.load(codes[:, None] + depth[None, :] * weight.by_column, mask=stored, other=0.0)
             else:
                 matrix = load_weights(spec, codes, scales, first, spec.content.width, spec.depth).to(spec.element)
-            acc = tl.dot(latent.to(spec.element), tl.trans(matrix), acc, input_precision=spec.precision)
+            if spec.content.groups or latent.dtype != spec.element:
+                acc = add_product(spec, acc, latent, tl.trans(matrix))
+            else:
+                acc = tl.dot(latent, tl.trans(matrix), acc, input_precision=spec.precision)
         if weight.factor.base is not None:
             acc *= tl.load(weight.factor.base + head * weight.factor.by_matrix)[None, :]
         out_row = out.base + sequence * out.by_matrix + key * out.by_row

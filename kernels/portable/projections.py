@@ -7,7 +7,7 @@ import triton.language as tl
 
 from ..steps.arguments import Computed, Matrices, WeightPointers
 from ..steps.codes import e4m3_as_bfloat16, e4m3_values, encode_e4m3, scale_values
-from ..steps.products import fp8_product, load_runs, load_weights, offsets_in_step, packed_product
+from ..steps.products import add_product, fp8_product, load_runs, load_weights, offsets_in_step, packed_product
 from ..steps.queries import QueryRows, live
 
 
@@ -155,7 +155,7 @@ def packed_heads(spec: tl.constexpr, source: Matrices, weight: WeightPointers, o
             else:
                 own_scales = scales + channel // BLOCK_ROWS * weight.scales.by_row
                 weights = load_weights(spec, starts, own_scales, first_column, spec.outputs, spec.keys)
-                acc = tl.dot(tl.trans(weights.to(spec.element)), values, acc, input_precision=spec.precision)
+                acc = add_product(spec, acc, tl.trans(weights.to(spec.element)), values)
     else:
         channel = tl.minimum(column, spec.outputs - 1)
         codes, scales = codes + channel * weight.by_row, scales + channel // BLOCK_ROWS * weight.scales.by_row

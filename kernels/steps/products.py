@@ -62,6 +62,16 @@ def load_weights(
 
 
 @triton.jit
+def add_product(spec: tl.constexpr, acc: tl.tensor, computed: tl.tensor, other: tl.tensor) -> tl.tensor:
+    """`acc + computed @ other`, for a left operand that each step of a loop computes anew."""
+    acc = tl.dot(computed.to(spec.element), other, acc, input_precision=spec.precision)
+    if spec.awaits_products:
+        # Reading the sum makes Triton wait for it. The assembler drops the move.
+        acc = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [acc], tl.float32, is_pure=True, pack=1)
+    return acc
+
+
+@triton.jit
 def packed_product(
     spec: tl.constexpr, packing: tl.constexpr, rows: tl.tensor, is_row: tl.tensor, codes: tl.tensor, scales: tl.tensor,
     WIDTH: tl.constexpr,
@@ -88,10 +98,10 @@ def packed_product(
             factors = load_scales(spec, packing, scales, first, WIDTH, spec.depth, spec.parts)
             if IN_PAIRS and packing.code != "e4m3":
                 factors = repeated(factors, min(packing.group, spec.depth) // 2)
-                acc = tl.dot(nibbles_as_bfloat16(stored, factors, packing.code), values, acc)
+                acc = add_product(spec, acc, nibbles_as_bfloat16(stored, factors, packing.code), values)
             elif packing.group < spec.depth:
                 weights = code_values(stored, packing.code, spec.native_fp8) * repeated(factors, packing.group)
-                acc = tl.dot(weights.to(spec.element), values, acc, input_precision=spec.precision)
+                acc = add_product(spec, acc, weights, values)
             else:
                 weights = e4m3_as_bfloat16(stored) if IN_PAIRS else code_values(stored, packing.code, spec.native_fp8)
                 acc += tl.dot(weights.to(spec.element), values, input_precision=spec.precision) * factors
