@@ -13,7 +13,7 @@ import torch
 import triton
 
 from latentc.ir import Moe
-from latentc.kernels.launchers import Arguments, CardLauncher, Grid
+from latentc.kernels.launchers import Arguments, CardLauncher, Grid, Relaunch
 from latentc.kernels.source import Kernel
 from latentc.lowering import moe_schedules
 from latentc.lowering.moe import run_plan
@@ -49,9 +49,10 @@ class KeepingLauncher(CardLauncher):
         super().__init__(torch.device("cuda", 0))
         self.kept: list[tuple[Kernel, Grid, Arguments]] = []
 
-    def run(self, kernel: Kernel, grid: Grid, arguments: Arguments) -> None:
-        super().run(kernel, grid, arguments)
+    def run(self, kernel: Kernel, grid: Grid, arguments: Arguments) -> Relaunch:
+        relaunch = super().run(kernel, grid, arguments)
         self.kept.append((kernel, grid, arguments))
+        return relaunch
 
 
 def layer(tokens: int) -> Moe:

@@ -244,6 +244,8 @@ def accumulate_half(
     """The second and third warpgroups."""
     WIDENS: gl.constexpr = spec.content.groups > 0
     ring, steps = shared.rings[SIDE], gl.maximum(tiles.last - tiles.first, 0)
+    # Made once here rather than for each tile, it spares the loop two spills.
+    column = across(spec.half, CODES if WIDENS else VALUES)
     keys = open_keys(cache, block.sequence, tiles.low, tiles.high, down(64, CODES if WIDENS else VALUES))
     next_entry = look_up(spec, cache, keys, tiles.first * 64, steps > 0)
     if spec.gathers and SIDE == 0:
@@ -256,7 +258,7 @@ def accumulate_half(
             mbarrier.wait(shared.queries_read, 0, pred=ahead == spec.stages - 1)
             first_key = (tiles.first + ahead).to(spec.index_type) * 64
             entry, next_entry = next_entry, look_up(spec, cache, keys, first_key + 64, ahead + 1 < steps)
-            start_half(spec, cache, shared, keys, entry, first_key, ahead % spec.stages, None, SIDE)
+            start_half(spec, cache, shared, keys, column, entry, first_key, ahead % spec.stages, None, SIDE)
         if WIDENS:
             async_copy.commit_group()
 
@@ -291,7 +293,7 @@ def accumulate_half(
             first_key = (tiles.first + later).to(spec.index_type) * 64
             if not WIDENS:
                 entry, next_entry = next_entry, look_up(spec, cache, keys, first_key + 64, later + 1 < steps)
-            start_half(spec, cache, shared, keys, entry, first_key, stage, step // spec.stages & 1, SIDE)
+            start_half(spec, cache, shared, keys, column, entry, first_key, stage, step // spec.stages & 1, SIDE)
             if WIDENS:
                 async_copy.commit_group()
         if WIDENS and later - 1 < steps:
@@ -312,8 +314,8 @@ def accumulate_half(
 
 @gluon.jit
 def start_half(
-    spec: gl.constexpr, cache: Cache, shared: LatentBuffers, keys: Keys, entry: gl.tensor, first_key: gl.tensor,
-    stage: gl.tensor, phase: gl.tensor, SIDE: gl.constexpr,
+    spec: gl.constexpr, cache: Cache, shared: LatentBuffers, keys: Keys, column: gl.tensor, entry: gl.tensor,
+    first_key: gl.tensor, stage: gl.tensor, phase: gl.tensor, SIDE: gl.constexpr,
 ) -> None:  # fmt: skip
     """Starts a tile's copies. Side 0 also flags the valid keys, and side 1 copies the rope part.
 
@@ -328,7 +330,7 @@ def start_half(
     else:
         places = locate_rows(spec, cache, keys, entry, first_key)
         row, stored = row_addresses(spec.content, cache.content, places)[:, None], places.stored[:, None]
-        column = SIDE * spec.half + across(spec.half, CODES if spec.content.groups else VALUES)
+        column = SIDE * spec.half + column
         if spec.content.groups:
             copy_rows(codes_in(ring, stage), row + column[None, :], mask=stored)
             column = spec.content.width + across(16, CODES)
