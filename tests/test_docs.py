@@ -4,6 +4,7 @@ import dataclasses
 import re
 import runpy
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -11,11 +12,12 @@ import transformers
 
 import latentc
 from latentc.driver.options import Options
-from latentc.ir import op
+from latentc.ir import formats, op
+from latentc.passes import PIPELINE
 from tests import families
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def read(page):
@@ -44,6 +46,11 @@ def test_examples(page, run):
     assert run("\n".join(examples(f"docs/{page}.md")))["latentc"] is latentc
 
 
+def test_the_examples_for_contributors(run):
+    with mock.patch.dict(formats.FORMATS):
+        assert run("\n".join(examples("CONTRIBUTING.md")))["results"]
+
+
 @pytest.mark.parametrize("form", [0, 1])
 def test_the_readmes_examples_on_a_small_model(form, run, monkeypatch):
     model = families.build("deepseek_v2", dtype=torch.bfloat16, num_hidden_layers=1)
@@ -65,10 +72,11 @@ def test_links(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", read(target), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
-    assert page.name == "README.md" or f"(docs/{page.name})" in read("README.md")
+    assert page.name == "README.md" or f"({page.relative_to(ROOT)})" in read("README.md")
 
 
-def test_every_option_and_op_is_described():
+def test_every_option_pass_and_op_is_described():
+    assert [each for each in PIPELINE if f"`{each.__name__}`" not in read("docs/architecture.md")] == []
     assert [
         field.name for field in dataclasses.fields(Options) if f"`{field.name}`" not in read("docs/quickstart.md")
     ] == []

@@ -79,3 +79,9 @@ def test_no_two_classes_share_a_name():
 def test_import_paths_of_earlier_releases(old):
     assert importlib.import_module(old) is importlib.import_module(MOVED[old])
     assert callable(latentc.explain) and latentc.report.Report is latentc.Report
+
+
+def test_the_benchmarks_import():
+    for path in (ROOT / "benchmarks").glob("[!_]*.py"):
+        if path.stem != "chart":  # it needs matplotlib
+            assert importlib.import_module(f"benchmarks.{path.stem}").__doc__

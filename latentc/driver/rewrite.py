@@ -25,7 +25,7 @@ from .retrace import example_inputs, needs_gradients, put_back, retrace
 
 # Every pattern is anchored at a call with one of these in its name. Other graphs are never rewritten.
 _ANCHORS = re.compile(
-    r"softmax|exp_?\b|scaled_dot_product_attention|topk|sort|grouped_mm|bmm|repeat_interleave|latentc", re.I
+    r"softm(ax|in)|exp_?\b|scaled_dot_product_attention|topk|sort|grouped_mm|bmm|repeat_interleave|latentc", re.I
 )
 # A piece of a block that graph breaks have cut, or a block in another form, has one of these or a custom op.
 _PIECES = re.compile(r"expand|repeat|broadcast|einsum|matmul|relu|attention")

@@ -57,6 +57,11 @@ def multiply_and_sum(q, latent, rope, weight):
     return (scores.softmax(-1)[..., None] * value[:, :, None]).sum(-2)
 
 
+def softmin_of_negated_scores(q, latent, rope, weight):
+    key, value = expand(latent, rope, weight)
+    return F.softmin(-q @ key.mT * SCALE, -1) @ value
+
+
 def separate_projections_rope_first(q, latent, rope, weight):
     key_weight, value_weight = (part.reshape(-1, LATENT).T.contiguous() for part in weights(weight))
     nope, value = ((latent @ part).unflatten(-1, (H, -1)).transpose(1, 2) for part in (key_weight, value_weight))
@@ -105,6 +110,7 @@ SPELLINGS = {
     for function in (
         default_scale, einsum_in_other_orders, heads_folded_into_the_batch, multiply_and_sum,
         separate_projections_rope_first, no_rope, already_absorbed, absorbed_over_one_buffer, with_a_sink,
+        softmin_of_negated_scores,
     )
 }  # fmt: skip
 
