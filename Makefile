@@ -39,11 +39,11 @@ lint: $(READY)
 
 $(READY): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet -r requirements-dev.txt -e .
+	$(BIN)/pip install --quiet --no-compile -r requirements-dev.txt -e .
 	touch $@
 
 $(OLDEST)/.ready: $(READY)
-	$(BIN)/pip install --quiet --upgrade --target $(OLDEST) transformers==5.17.0
+	$(BIN)/pip install --quiet --no-compile --upgrade --target $(OLDEST) transformers==5.17.0
 	touch $@
 
 $(NEWEST)/.ready: pyproject.toml requirements-newest.txt

@@ -79,9 +79,8 @@ BUILDS += [pytest.param(case, 120, id=f"{name}, sm_120") for name, case in SMALL
 
 @pytest.mark.parametrize(("case", "arch"), BUILDS)
 @pytest.mark.quick(
-    "decode, 8-bit, sm_80",
+    "indexer, 8-bit, sm_80",
     "decode, 16 heads, sm_120",
-    "indexer, 8-bit, sm_100",
     "prefill, sm_120",
     "sparse per head",
     "write",

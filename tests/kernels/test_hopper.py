@@ -154,6 +154,7 @@ def test_scores_that_keep_rising():
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.quick("[decode]", "[prefill]")
 def test_picked_on_sm_90_alone(name):
     op, _ = attention_case(**V3 | CASES[name], oracle=False)
     assert is_special(kernels_for(op))

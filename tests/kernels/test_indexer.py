@@ -93,12 +93,14 @@ def test_masses_of_tied_scores(runner, crowd, raised):
     assert set(winners.tolist()) <= set(indices[0, 0].tolist())
 
 
+@pytest.mark.quick("reference")
 def test_rows_longer_than_one_chunk(runner):
     row = torch.randn(70_000).round(decimals=2)
     _, indices = runner(selecting_from(row[None], 2048))
     assert indices[0, 0].tolist() == by_sorting(row.tolist(), 2048)
 
 
+@pytest.mark.quick("reference")
 def test_ties_go_to_each_requests_own_lowest_keys_on_every_run(runner):
     op, _ = indexer_case(lengths=(40, 50), queries=[40, 50], dtype=BF16)
     op = dataclasses.replace(op, q=torch.zeros_like(op.q))

@@ -53,6 +53,7 @@ def assert_quiet(model, **ops):
 
 
 @pytest.mark.once
+@pytest.mark.slow
 def test_a_hook_on_the_up_projection():
     report = assert_warns_once(hooked("minicpm3", "kv_b_proj$"), rf"attention at \S*minicpm3.py:\d+: {AT_THE_PRINT}")
     assert not report.ops and report.declined[0].module == "model.layers.0.self_attn"

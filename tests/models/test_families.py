@@ -72,7 +72,6 @@ def assert_every_layer_lowered(family, compiled, cache):
     "deepseek_v32: static cache, padded",
     "deepseek_v3: dynamic cache, padded",
     "deepseek_v2: static cache, padded",
-    "kimi_linear: static cache, padded",
 )
 def test_every_layer_matches(family, attention, cache, steps, left_pad):
     # 5.17 breaks this family's graph inside the attention, whose eager form then has to return its weights.
@@ -144,7 +143,7 @@ def test_half_precision_is_as_close_to_fp32_as_eager_is(dtype):
 
 @pytest.mark.once
 @pytest.mark.parametrize("family", ["deepseek_v3", "deepseek_v32"])
-@pytest.mark.quick("[deepseek_v32]")
+@pytest.mark.quick("[deepseek_v3]")
 def test_on_interpreted_kernels(family):
     model = families.build(family, num_hidden_layers=1)
     compiled = Rewritten(model, options={"kernels": "interpret"})

@@ -33,6 +33,7 @@ def caches_seen(monkeypatch):
     ("family", "attention_op"), [("deepseek_v3", "mla_attention"), ("deepseek_v32", "sparse_attention")]
 )
 @pytest.mark.quick("deepseek_v3-")
+@pytest.mark.once
 def test_decode_works_on_the_callers_cache(family, attention_op, caches_seen):
     model = families.build(family, first_k_dense_replace=2)
     compiled = torch.compile(model, backend="latentc", mode="reduce-overhead")

@@ -46,6 +46,7 @@ def check_plan(mesh, plan, form):
 @pytest.mark.parametrize(("plan", "form"), [("tensor", "grouped_mm"), ("expert", "batched_mm")])
 @on_ranks(2)
 @pytest.mark.quick("tensor")
+@pytest.mark.once
 def test_transformers_plans(mesh, plan, form):
     check_plan(mesh, plan, form)
 
@@ -106,6 +107,7 @@ def test_eager_generation_with_a_sharded_cache(mesh):
 
 @on_ranks(2, 4, gpu=True)
 @pytest.mark.quick("2 ranks")
+@pytest.mark.once
 def test_a_compiled_step_attends_locally_and_its_traffic_is_constant(mesh):
     model = families.build("deepseek_v2", device=mesh.device_type, **ONE_DENSE_LAYER)
     twins, compiled = Twins(model, model, mesh), Rewritten(model, dynamic=mesh.size() == 2)
@@ -126,6 +128,7 @@ def test_a_compiled_step_attends_locally_and_its_traffic_is_constant(mesh):
 @pytest.mark.parametrize("family", ["deepseek_v3", "hy_v4"])
 @on_ranks(2)
 @pytest.mark.quick("deepseek_v3")
+@pytest.mark.once
 def test_a_compiled_forward_with_padding_holes_and_sinks(mesh, family):
     sizes = (
         dict(mlp_layer_types=["dense"], indexer_types=["full"]) if family == "hy_v4" else dict(first_k_dense_replace=1)

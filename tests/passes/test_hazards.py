@@ -52,6 +52,7 @@ def test_attention_and_indexer_each_keep_their_own_rope_pairing():
         assert torch.equal(picks, other_picks) == (one[1] == other[1])
 
 
+@pytest.mark.slow
 def test_depth_adds_no_kernels_and_no_graphs():
     def compiled(depth):
         layers = [strangers.StoredMask() for _ in range(depth)]

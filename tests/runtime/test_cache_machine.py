@@ -328,6 +328,7 @@ def explore(sparse, seed, examples, done, backends=(None,)):
 
 @pytest.mark.models
 @pytest.mark.parametrize("sparse", [False, True], ids=["dense", "sparse"])
+@pytest.mark.once
 def test_every_request_equals_its_solo_run(sparse):
     explore(sparse, seed=0, examples=6, done=(done := Counter()))
     assert done["operations"] > 100 and done["comparisons"] > 30

@@ -208,6 +208,8 @@ def test_random_joins_leaves_forks_and_rollbacks_with_drafts(drafts, reuse):
     [("cpu", None), ("cpu", without_inductor), pytest.param("cuda", "latentc", marks=pytest.mark.gpu)],
     ids=["eager", "passes", "captured"],
 )
+@pytest.mark.once
+@pytest.mark.quick("eager")
 def test_the_example_serves_each_request_its_solo_tokens(device, backend, monkeypatch):
     if backend is not None:
         # Prefill then has the shape of verification, which saves a compilation.

@@ -102,6 +102,7 @@ def poisoned():
     return {"attention": torch.full((9, 16, 32), torch.nan), "indexer": torch.full((18, 8, 32), torch.nan)}
 
 
+@pytest.mark.quick("reference")
 def test_a_ragged_batch_mixes_decode_a_fresh_prefill_and_a_continued_one(runner):
     caches = poisoned()
     ramp_step(runner, caches, [18, 0, 40], [18, 0, 40], 58)

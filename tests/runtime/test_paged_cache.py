@@ -244,6 +244,7 @@ def test_mistakes_are_named():
         cache.prepare({"a": 3}).update(torch.ones(1, 1, 2, 64), torch.ones(1, 1, 2, 16), 0)
 
 
+@pytest.mark.once
 def test_the_runtime_imports_without_transformers():
     script = """
 import sys

@@ -39,6 +39,7 @@ def serving(device, shapes, max_tokens=512, family="deepseek_v32", **compilation
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.once
 def test_warm_up_capture_and_padded_rows_change_no_other_page(device):
     backend = "latentc" if device == "cuda" else without_inductor
     model, cache, capture = serving(device, [(4, 1)], backend=backend)

@@ -100,6 +100,7 @@ def test_other_kernels_keep_tritons_manager_and_folder(tmp_path, monkeypatch):
     assert knobs.cache.manager_class is None and "TRITON_CACHE_DIR" not in os.environ
 
 
+@pytest.mark.slow
 def test_processes_that_fill_one_cache_at_once(folder, hits):
     script = """
 import hashlib, multiprocessing, os
