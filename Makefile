@@ -8,6 +8,9 @@ OLDEST := $(VENV)/oldest-transformers
 PYTEST = OMP_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/python -m pytest -q -p xdist.plugin \
 	-n logical --maxprocesses 8 --dist worksteal
 
+# The environments are installed without bytecode, and keep that of the modules which they import.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-all test-oldest test-newest test-install lint
 
 demo: $(READY)
