@@ -34,7 +34,8 @@ _ATTENTION = "tests/kernels/test_attention.py"
 _WRITES = "tests/kernels/test_kv_update.py"
 _INDEXER = "tests/kernels/test_indexer.py"
 _EXPERTS = "tests/parallel/test_moe_op.py"
-_RAMPS = "tests/kernels/test_hopper.py::test_every_visible_key_is_read_once"
+_HOPPER = "tests/kernels/test_hopper.py"
+_RAMPS = f"{_HOPPER}::test_every_visible_key_is_read_once"
 PORTABLE = {
     "long-sequence-loses-its-last-key": Fault(
         "steps/softmax.py", "< visible.end[:, None]", "< (visible.end - (visible.end > 1024))[:, None]", _ATTENTION
@@ -46,9 +47,7 @@ PORTABLE = {
     "merge-does-not-rescale-earlier-groups": Fault(
         "portable/merge.py", "merged * rescale[:, None]", "merged", _ATTENTION
     ),
-    "merge-takes-the-other-halfs-peak": Fault(
-        "portable/merge.py", "(first_column >= spec.width // 2)", "(first_column > spec.width // 2)", _ATTENTION
-    ),
+    "merge-takes-another-splits-peak": Fault("portable/merge.py", "+ half + 2 * AHEAD", "+ half", _ATTENTION),
     "write-skips-slot-0": Fault("portable/cache_writes.py", "(slot >= 0)", "(slot > 0)", _WRITES),
     "write-rounds-scales-to-nearest": Fault("portable/cache_writes.py", "+ 0x7FFFFF)", "+ 0x400000)", _WRITES),
     "indexer-drops-the-last-head": Fault("portable/indexer.py", "head < spec.heads", "head < spec.heads - 1", _INDEXER),
@@ -71,6 +70,10 @@ HOPPER = {
         ".store(rescale)",
         ".store(rescale * 0 + 1)",
         "tests/kernels/test_hopper.py::test_scores_that_keep_rising",
+    ),
+    # Only this schedule gives the two halves of a row different peaks.
+    "merge-takes-the-other-halfs-peak": Fault(
+        "portable/merge.py", "(first_column >= spec.width // 2)", "(first_column > spec.width // 2)", _HOPPER
     ),
     "prefill-reads-the-first-values-again": Fault(
         "hopper/prefill.py",

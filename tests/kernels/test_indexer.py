@@ -109,6 +109,11 @@ def test_ties_go_to_each_requests_own_lowest_keys_on_every_run(runner):
         assert indices[0, 39].tolist() == indices[0, 89].tolist() == list(range(8))
 
 
+@pytest.mark.parametrize("k", [32, 33])
+def test_the_last_tie_ends_or_starts_a_word_of_bits(runner, k):
+    assert runner(selecting_from(torch.zeros(1, 70), k))[1][0, 0].tolist() == list(range(k))
+
+
 def test_a_sequence_shorter_than_its_drafts(runner):
     op, _ = indexer_case(lengths=(0, 2), queries=4)
     assert (runner(op)[1] >= 0).sum(-1).tolist() == [[0, 0, 0, 0], [0, 0, 1, 2]]
