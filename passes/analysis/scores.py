@@ -6,7 +6,7 @@ model's own ops go on computing.
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,10 +15,10 @@ from torch import fx
 
 from ...ir.checks import FLOATS
 from ...ir.reader import hiding_threshold
-from ..graph import Decline, arguments, value
+from ..graph import Decline, arguments, is_size, op_name, value
 from .access import Access, Axis, ScaleFactor
 from .arithmetic import MOST_STEPS, as_scaled_by_tensor, as_sum, look_exactly, scaled
-from .biases import Bias, Fill, emit_expression, in_float32, sum_of
+from .biases import Bias, Fill, emit_expression, in_float32, sum_of, terms_of
 from .conditions import Condition, as_two_valued, conjuncts, emit_conditions
 from .constants import held_in
 from .contraction import Contraction, as_contraction
@@ -68,7 +68,25 @@ class Scores:
 
 
 def parse_scores(tracer: Tracer, access: Access, key: Sequence[Axis]) -> Scores:
-    return _Parser(tracer, key).parse(access, 1.0)
+    parser = _Parser(tracer, key)
+    scores = parser.parse(access, 1.0)
+    multiplied = parser.multiplied
+    if len(set(multiplied)) < len(multiplied) or _is_computed_from(scores.bias, {each.node for each in multiplied}):
+        raise Decline("its scores are added to a tensor that is computed from them")
+    return scores
+
+
+def _is_computed_from(bias: Bias | None, scores: Collection[fx.Node]) -> bool:
+    """Then the two may cancel exactly in the model, whereas an op's scores would leave their rounding behind."""
+    pending, seen = [term.node for term in terms_of(bias)] if scores else [], set()
+    while pending:
+        if (node := pending.pop()) in scores:
+            return True
+        takes_no_values = op_name(node).startswith("new_") or op_name(node).endswith("_like") or is_size(node)
+        if node not in seen and node > min(scores) and not takes_no_values:
+            seen.add(node)
+            pending += node.all_input_nodes
+    return False
 
 
 def parse_mask(tracer: Tracer, access: Access, seeks: Callable[[Access], bool] | None = None) -> Scores:
@@ -105,6 +123,7 @@ class _Parser:
     key: Sequence[Axis] | None  # None where no products are sought
     seeks: Callable[[Access], bool] | None = None
     opened: set[fx.Node] = field(default_factory=set)
+    multiplied: list[Access] = field(default_factory=list)
     depth: int = 0
 
     def parse(self, term: Access | Contraction, factor: float) -> Scores:
@@ -130,11 +149,14 @@ class _Parser:
     def _open(self, access: Access, scaling: _Scaling) -> Scores | None:
         tracer, factor = self.tracer, scaling.factor
         if self.key is not None and (product := as_contraction(tracer, access)) is not None:
+            self.multiplied.append(access)
             return self.parse(product, factor)
         if access.node in self.opened or not access.dtype.is_floating_point:
             return None
         self.opened.add(access.node)
         parts = as_sum(tracer, access)
+        if parts and self.key is not None and any(isinstance(part, Contraction) for _, part in parts):
+            self.multiplied.append(access)
         if parts and (self.key is not None or all(isinstance(part, Access) for _, part in parts)):
             return _added([(alpha, self.parse(part, factor * alpha)) for alpha, part in parts], access.dtype)
         if tracer.computed_by(access) in ("masked_fill", "where"):

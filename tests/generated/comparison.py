@@ -51,7 +51,7 @@ def compare(program, module, compiled, tensors):
 
     distances = {name: _distance(ours.tensors[name], wanted) for name, wanted in eager.tensors.items()}
     distances = {name: distance for name, distance in distances.items() if distance.any()}
-    generator, allowed = torch.Generator().manual_seed(0), dict.fromkeys(distances, torch.zeros(()))
+    generator, allowed = torch.Generator().manual_seed(0), {name: torch.zeros_like(d) for name, d in distances.items()}
     for sample in range(SAMPLES):
         if not distances:
             return False

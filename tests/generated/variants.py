@@ -20,6 +20,7 @@ class Variant(fx.Interpreter):
         super().__init__(module, garbage_collect_values=False)
         self.extra_traceback = False
         self._program, self._wide, self._generator = program, wide, generator
+        self._from_wide = set()
         self._hidden = torch.finfo(program.dtype).min / 2
 
     def run_node(self, node):
@@ -28,12 +29,18 @@ class Variant(fx.Interpreter):
         args, kwargs = self.fetch_args_kwargs_from_env(node)
         name = getattr(node.target, "__name__", node.target)
         is_wide = self._wide and any(getattr(self.env[n], "dtype", None) == torch.float64 for n in node.all_input_nodes)
+        if name == "to" and is_wide:
+            self._from_wide.add(node)
         if is_wide:
             target = args[0]
             args, kwargs = fx.node.map_aggregate((args, kwargs), self._widened)
             args = (target, *args[1:]) if name.endswith("_") or name == "setitem" else args
         if name in ("topk", "argsort") and args[0].is_floating_point():
             return self._ranked(name, *args, **kwargs)
+        if name == "sort" and args[0].is_floating_point() and self._generator is not None:
+            # A library's product rounds equal keys' scores by their place. Ties at 0 are exact, and stay.
+            signs = torch.randint(-1, 2, args[0].shape, generator=self._generator)
+            args = (args[0] * (1 + torch.finfo(args[0].dtype).eps * signs.to(args[0].dtype)), *args[1:])
         if name in _NORMALISERS:
             args = (self._blinded(args[0], args[0], kwargs["dim"] if "dim" in kwargs else args[1]), *args[1:])
         result = getattr(self, node.op)(node.target, args, kwargs)
@@ -43,7 +50,9 @@ class Variant(fx.Interpreter):
         if node.target is F.scaled_dot_product_attention and args[3] is not None and args[3].is_floating_point():
             # Eager gives zeros too where the mask is all -inf.
             return self._blinded(result, args[3].where(args[3].amax(-1, keepdim=True) > -math.inf, 0), -1)
-        return self._widened(result) if is_wide and name == "to" else result
+        # A tensor that comes back from integers is as wide as it was before.
+        is_cast = name == "to" and (is_wide or node.all_input_nodes[0] in self._from_wide)
+        return self._widened(result) if is_cast else result
 
     def _widened(self, value):
         if isinstance(value, torch.dtype) and value.is_floating_point:

@@ -51,6 +51,22 @@ def test_biases_are_summed_as_the_model_sums_them(change):
     assert_matches(attend, torch.randn(H, Q, S), (torch.arange(S) >= 3).float(), *operands())
 
 
+CANCELLING = {
+    "the product itself": lambda s: (s - s) * 1e4 + s,
+    "scaled by a tensor": lambda s: ((scaled := s / torch.tensor(3.0).exp()) - scaled) * 1e4 + scaled,
+    "against a function of it": lambda s: (s.clamp(-1e3, 1e3) - s) * 1e4 + s.clamp(-1e3, 1e3),
+}
+
+
+@pytest.mark.parametrize("change", CANCELLING.values(), ids=CANCELLING)
+def test_scores_that_may_cancel_are_not_taken_apart(change):
+    assert_declines(spelt_out(change), *operands(), reason="computed from them")
+
+
+def test_a_bias_may_take_its_shape_from_the_scores():
+    assert_matches(spelt_out(lambda s: s + torch.ones_like(s).cumsum(-1) / 8), *operands())
+
+
 def test_a_difference_of_projections_is_not_magnified_term_by_term():
     def attend(q, latent, rope, weight):
         twice = F.linear(latent, weight) + F.linear(latent, weight.flip(0))
