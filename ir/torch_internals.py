@@ -18,7 +18,7 @@ from torch._library.fake_class_registry import FakeScriptObject
 from torch._subclasses.fake_tensor import FakeTensor, is_fake, maybe_get_fake_mode
 from torch.fx.experimental import proxy_tensor
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 from torch.utils._sympy.functions import FloorDiv, Max, Min, Mod, PythonMod
 
 __all__ = [
@@ -30,8 +30,10 @@ __all__ = [
     "is_fake",
     "maybe_get_fake_mode",
     "symbolic_kernels",
+    "tree_flatten",
     "tree_leaves",
     "tree_map_only",
+    "tree_unflatten",
 ]
 
 CHECKPOINT = tag_activation_checkpoint
@@ -98,6 +100,13 @@ def process_group_named(name: Any) -> Any:
 
 def mark_static_address(tensor: torch.Tensor) -> None:
     torch._dynamo.mark_static_address(tensor)
+
+
+def mark_varying(tensor: torch.Tensor, *dims: int) -> None:
+    """Has Dynamo make these sizes symbolic from the first call, each apart from any that it happens to equal."""
+    for dim in dims:
+        if tensor.shape[dim] > 1:
+            torch._dynamo.maybe_mark_dynamic(tensor, dim)
 
 
 def has_static_address(placeholder: fx.Node) -> bool:

@@ -17,6 +17,7 @@ from .passes import Declined
 
 if TYPE_CHECKING:
     from .integrations.checkpoints.loading import from_pretrained as from_pretrained
+    from .integrations.generation.optimize import optimize as optimize
     from .runtime.paged_cache import PagedCache as PagedCache
     from .runtime.parallel.sharded_cache import ShardedCache as ShardedCache
 
@@ -27,6 +28,7 @@ _NEED_TRANSFORMERS = {
     "PagedCache": ".runtime.paged_cache",
     "ShardedCache": ".runtime.parallel.sharded_cache",
     "from_pretrained": ".integrations.checkpoints.loading",
+    "optimize": ".integrations.generation.optimize",
 }
 __all__ = [
     "Declined",

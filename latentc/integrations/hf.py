@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from transformers.masking_utils import create_causal_mask
+from transformers.utils import output_capturing
 
 
 def _cache_keyword(function: Callable[..., Any]) -> str:
@@ -18,3 +19,12 @@ CACHE_KEYWORD = _cache_keyword(create_causal_mask)
 def cache_argument(model: Any, cache: Any) -> dict[str, Any]:
     """The keyword argument that hands `cache` to `model`."""
     return {_cache_keyword(type(model).forward): cache}
+
+
+def without_recording(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """transformers' hooks for optional outputs break a graph, unless that graph itself says what to record."""
+    token = output_capturing._active_collector.set(None)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        output_capturing._active_collector.reset(token)

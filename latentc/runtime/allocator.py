@@ -76,6 +76,11 @@ class BlockAllocator:
     def note_padding(self, name: Hashable, padding: Padding) -> None:
         self._find(name).padding = padding
 
+    def grow(self, blocks: int) -> None:
+        self._references = np.pad(self._references, (0, blocks - self.blocks))
+        self._free[:0] = range(blocks, self.blocks, -1)
+        self.blocks = blocks
+
     def add(self, name: Hashable) -> None:
         if name in self._requests:
             raise ValueError(f"request {name!r} is already in the cache")

@@ -51,6 +51,15 @@ class CacheGroup:
             for layer in self.layers
         }
 
+    def resize(self, blocks: int) -> None:
+        """Pool by pool, so that little more than the new size is held at once. Each layer keeps its list."""
+        pages = blocks * self._pages_per_block
+        for pools in self.pools.values():
+            for place, pool in enumerate(pools):
+                resized = pool.new_zeros(pages, *pool.shape[1:])
+                resized[: len(pool)] = pool[:pages]
+                pools[place] = resized
+
     def buffers(self) -> list[Tensor]:
         return [pool for pools in self.pools.values() for pool in pools]
 

@@ -135,7 +135,7 @@ class Replay:
     def _capture(self, shape: Shape) -> _Captured:
         """Every row is padding while it warms up and captures, so no cache changes."""
         padding = [given.to(self._device, copy=True) for given in self._templates]
-        inputs = [given.expand(*shape, *given.shape).clone() for given in padding]
+        inputs = [given.expand(*shape, *given.shape).clone(memory_format=torch.contiguous_format) for given in padding]
         captured = _Captured(self._compile(dynamic=False), self.cache.reserve({}, 0, shape), inputs, padding)
         if self._pool is None:
             captured.run()

@@ -10,7 +10,7 @@ from transformers import Cache
 from ..integrations.hf import CACHE_KEYWORD
 from . import host_calls
 from .batch import Batch
-from .builders import build_metadata
+from .builders import StepMetadata, build_metadata
 from .drafts import draft_batches, indexer_owner, last_kept
 from .groups import CacheGroup
 from .layout import Layout
@@ -69,12 +69,13 @@ class Step(GroupedCache):
         lookahead: int = 0,
         aligned: bool = True,
         reservation: Reservation | None = None,
+        metadata: StepMetadata | None = None,
     ) -> None:
         super().__init__(cache.layout, cache.groups, cache.max_length)
         self.batch, self.lookahead, self.reservation = batch, lookahead, reservation
         self._is_for_the_model = False
         self.builders = {name: group.builder for name, group in self.groups.items()}
-        self.reads, self.slots = build_metadata(self.builders, batch)
+        self.reads, self.slots = build_metadata(self.builders, batch) if metadata is None else metadata
         self.shift: Tensor | None = None
         self.key_slots: Tensor | None = None
         if aligned and self.layout.counted_masks:

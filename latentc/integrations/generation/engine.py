@@ -1,0 +1,115 @@
+"""What a model keeps from one `generate` to the next: its pool, its compiled layers and its captured steps."""
+
+import warnings
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from ...driver.backend import DeclinedWarning
+from ...ir.torch_internals import tree_flatten, tree_unflatten
+from ...runtime.growing_cache import GrowingCache
+from ...runtime.replay import Replay
+from ...runtime.step import Step
+from .fingerprint import fingerprint
+from .layers import CompiledLayers
+
+Counts = Mapping[Hashable, int]
+_MOST_REPLAYS = 16
+
+
+class Call:
+    """The decoder as a function of tensors `[rows, tokens, ...]`, whose results are such tensors too."""
+
+    def __init__(self, decode: Callable[..., Any], names: tuple[str, ...], settings: dict[str, Any]) -> None:
+        self._decode, self._names, self._settings = decode, names, settings
+
+    def __call__(self, step: Step, *inputs: Tensor) -> tuple[Tensor, ...]:
+        given = dict(zip(self._names, inputs, strict=True))
+        if given["position_ids"].ndim == 3:
+            given["position_ids"] = given["position_ids"].movedim(-1, 0).contiguous()
+        leaves, self._tree = tree_flatten(self._decode(step, **given, **self._settings))
+        self._kinds = [type(leaf) for leaf in leaves]
+        return tuple(leaf for leaf in leaves if isinstance(leaf, Tensor))
+
+    def outputs(self, results: tuple[Tensor, ...], cache: transformers.Cache) -> Any:
+        """As the decoder returns them."""
+        tensors = iter(results)
+        leaves = [next(tensors) if issubclass(k, Tensor) else cache if k is Step else None for k in self._kinds]
+        return tree_unflatten(leaves, self._tree)
+
+
+class Engine:
+    def __init__(self, options: dict[str, Any] | None) -> None:
+        self._layers = CompiledLayers(options)
+        self._cache: GrowingCache | None = None
+        self._replays: dict[Hashable, tuple[Replay, Call]] = {}
+        self._captured_with: Any = None
+        self._can_capture = True
+
+    def start(self, decoder: Any, forward: Callable[..., Any]) -> GrowingCache:
+        """Readies an empty cache for one `generate`."""
+        placed = decoder.dtype, decoder.device
+        if self._cache is None or (self._cache.layout.dtype, self._cache.layout.device) != placed:
+            self.release()
+            self._cache = GrowingCache(decoder.config, *placed)
+        self._cache.reset()
+        self._decoder: nn.Module = decoder
+        self._decode = self._layers.bind(decoder, forward, self._cache)
+        self._model_state: list[Any] | None = None
+        return self._cache
+
+    def release(self) -> None:
+        """Frees the memory at once, even if a traceback still holds the cache."""
+        self._replays.clear()
+        for group in self._cache.groups.values() if self._cache is not None else ():
+            for pools in group.pools.values():
+                pools.clear()
+        self._cache = None
+
+    def call(self, names: tuple[str, ...], settings: dict[str, Any]) -> Call:
+        return Call(self._decode, names, settings)
+
+    def replay(self, inputs: dict[str, Tensor], settings: dict[str, Any]) -> tuple[Replay, Call] | None:
+        """The captured step for these sizes, unless the model cannot be captured."""
+        assert self._cache is not None
+        if self._model_state is None:
+            # Not before now, when the device is busy with the prompt.
+            self._model_state = fingerprint(self._decoder)
+            if self._captured_with and self._captured_with[1] == self._model_state:
+                self._model_state = self._captured_with[1]
+        if self._captured_with != (now := (self._cache.moves, self._model_state)):
+            self._replays, self._captured_with = {}, now
+        if not self._can_capture:
+            return None
+        device = self._cache.layout.device.type
+        key = (
+            *((name, each.shape, each.dtype) for name, each in inputs.items()), repr(settings),
+            self._cache.allocator.max_length, torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
+            torch.get_float32_matmul_precision(),
+        )  # fmt: skip
+        found = self._replays.pop(key, None) or self._capture(self._cache, inputs, settings)
+        if found is not None:
+            self._replays[key] = found
+        if len(self._replays) > _MOST_REPLAYS:
+            del self._replays[next(iter(self._replays))]
+        return found
+
+    def _capture(
+        self, cache: GrowingCache, inputs: dict[str, Tensor], settings: dict[str, Any]
+    ) -> tuple[Replay, Call] | None:
+        call, (rows, tokens) = self.call(tuple(inputs), settings), inputs["position_ids"].shape[:2]
+        padding = [torch.zeros_like(each[0, 0]) for each in inputs.values()]
+        try:
+            return Replay(cache, call, [(rows, tokens)], inputs=padding, backend=None), call
+        except RuntimeError as error:
+            if "captur" not in str(error):
+                raise
+            self._can_capture = False
+            reason = str(error).splitlines()[0]
+            warnings.warn(
+                f"latentc cannot capture this model's steps, so they are slower: {reason}", DeclinedWarning, 2
+            )
+            return None

@@ -1,0 +1,71 @@
+"""Why a model, or one call of it, cannot take the fast path. Each reason ends a warning."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import DynamicCache
+
+from ...runtime.layout import Layout
+
+PER_TOKEN = ("input_ids", "inputs_embeds", "position_ids")
+STATIC_CACHE_REMEDY = 'pass cache_implementation="static" to have its steps compiled'
+
+
+def in_model(decoder: Any) -> str | None:
+    try:
+        Layout.of(decoder.config, decoder.dtype, decoder.device, 0, {})
+    except ValueError as error:
+        return f"{error}; {STATIC_CACHE_REMEDY}"
+    if len(devices := {each.device for each in decoder.parameters()}) > 1 or decoder.device.type == "meta":
+        return f"its weights are on {' and '.join(sorted(map(str, devices)))}, and the paged cache is for one device"
+    for name, module in decoder.named_modules():
+        if module.training:
+            return "it is in training mode; call eval()"
+        if name and _has_foreign_hook(module):
+            return f"{name} has a hook, which a captured step would not call"
+    return None
+
+
+def _has_foreign_hook(module: nn.Module) -> bool:
+    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    return any(getattr(hook, "__module__", "") != "transformers.utils.output_capturing" for hook in hooks)
+
+
+def in_cache(cache: Any) -> str | None:
+    if cache is None:
+        return "it has no cache; leave use_cache on"
+    if type(cache) is not DynamicCache or cache.offloading:
+        return f"it has {'an offloaded' if getattr(cache, 'offloading', False) else 'a'} {type(cache).__name__}"
+    return "its cache has a sliding window" if any(cache.is_sliding) else None
+
+
+def in_settings(settings: dict[str, Any], config: Any) -> str | None:
+    for name in ("output_attentions", "output_router_logits"):
+        if settings.get(name, getattr(config, name, False)):
+            return f"{name} asks for values that the kernels never hold"
+    if settings.get("is_causal", getattr(config, "is_causal", True)) is False:
+        return "its attention is not causal"
+    for name, value in settings.items():
+        if not isinstance(value, (type(None), bool, int, float, str, list, tuple)):
+            return f"the decoder is given {name}, which cannot be cut into pieces"
+    return None
+
+
+def in_mask(mask: Any, shape: tuple[int, int]) -> str | None:
+    if mask is not None and not (isinstance(mask, Tensor) and mask.shape == shape):
+        return f"its attention mask is not {list(shape)}, a flag for each token so far"
+    return None
+
+
+def in_prompt(mask: Tensor | None) -> str | None:
+    if mask is not None and not torch.all(mask[:, -1]):
+        return 'a prompt ends in padding; give the tokenizer padding_side="left"'
+    return None
+
+
+def rope_follows_length(config: Any) -> bool:
+    """Such a model picks its frequencies on the host, by the longest position of each call."""
+    parameters = getattr(config, "rope_parameters", None) or {}
+    kinds = [each.get("rope_type") for each in (parameters, *parameters.values()) if isinstance(each, dict)]
+    return any(kind in ("dynamic", "longrope") for kind in kinds)

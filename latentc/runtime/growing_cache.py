@@ -1,0 +1,55 @@
+"""A `PagedCache` whose pool and longest request grow with need."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .batch import Batch
+from .paged_cache import PagedCache
+from .step import Step
+
+_LEAST_CAPACITY = 256
+_HEADROOM = 1.25
+
+
+class GrowingCache(PagedCache):
+    """Call `make_room` before each step. It moves the pools, which ends the life of any graph captured on them."""
+
+    def __init__(self, config: Any, dtype: torch.dtype, device: torch.device) -> None:
+        # A sparse model that has no more keys than it picks is another graph.
+        self._least_capacity = max(_LEAST_CAPACITY, 2 * (getattr(config, "index_topk", None) or 0))
+        super().__init__(config, _LEAST_CAPACITY, _LEAST_CAPACITY, dtype=dtype, device=device)
+        self.moves = 0
+
+    def make_room(self, counts: Mapping[Hashable, int]) -> None:
+        allocator = self.allocator
+        longest = max(self._least_capacity, *(allocator.length(name) + count for name, count in counts.items()))
+        allocator.max_length = 1 << (longest - 1).bit_length()
+        # Beyond its whole blocks, a request may start one and have to copy one that it shares.
+        missing = sum(count // self.block_size + 2 for count in counts.values()) - allocator.free_blocks
+        if missing > 0:
+            needed = allocator.blocks + missing
+            try:
+                self._grow(int(_HEADROOM * needed))
+            except torch.OutOfMemoryError:
+                self._grow(needed)
+
+    def _grow(self, blocks: int) -> None:
+        self.moves += 1
+        for group in self.groups.values():
+            group.resize(blocks + 1)
+        self.allocator.grow(blocks)
+
+    def upload(self, array: np.ndarray) -> Tensor:
+        return self._pool.upload(array)
+
+    def step_of(self, description: Tensor, width: int, lookahead: int = 0) -> Step:
+        """Without the view that a sparse model takes of its keys, which each layer makes inside its own graph."""
+        # Compiled code guards on strides, even on those of a single row.
+        parts = description[:, :2].T, description[:, 2:]
+        (counts, lengths), table = (part.clone(memory_format=torch.contiguous_format) for part in parts)
+        batch = Batch.padded(counts, lengths, table, self.block_size, width)
+        return Step(self, batch, lookahead, aligned=False)

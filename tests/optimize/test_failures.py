@@ -1,0 +1,122 @@
+"""What `optimize` declines, and what a failed call leaves behind."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+
+import latentc
+from latentc.integrations.generation.fingerprint import fingerprint
+from latentc.integrations.generation.pieces import MOST_TOKENS, pieces
+from latentc.integrations.hf import CACHE_KEYWORD
+from latentc.runtime.groups import CacheGroup
+from tests import families
+from tests.optimize.pairs import DENSE, Pair, prompts
+
+SMALL = dict(num_hidden_layers=1)
+
+
+def with_a_hook(pair):
+    for model in (pair.stock, pair.fast):
+        model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, out: 2 * out)
+    return prompts(4), {}
+
+
+def right_padded(pair):
+    return {name: each.flip(1) for name, each in prompts(5, 3).items()}, {}
+
+
+DECLINED = {
+    "layers.0.mlp has a hook": with_a_hook,
+    "ends in padding": right_padded,
+    "has no cache": lambda pair: (prompts(4), dict(use_cache=False)),
+    "has a StaticCache": lambda pair: (prompts(4), dict(cache_implementation="static")),
+    "output_attentions": lambda pair: (prompts(4), dict(output_attentions=True)),
+    "training mode": lambda pair: (prompts(4), {} if pair.fast.train() else None),
+}
+
+
+@pytest.mark.parametrize("reason", DECLINED)
+def test_a_call_that_cannot_be_paged_is_right_and_says_why(reason):
+    pair = Pair.of(DENSE, attention="eager", **SMALL)
+    inputs, options = DECLINED[reason](pair)
+    with pytest.warns(latentc.DeclinedWarning, match=reason), latentc.record() as reports:
+        pair.generate(inputs, **options)
+    assert not reports
+
+
+@pytest.mark.slow
+@pytest.mark.models
+def test_a_hybrid_model_is_compiled_on_the_static_cache_that_the_warning_names(inductor_settings, monkeypatch):
+    pair = Pair.of("kimi_linear")
+    with pytest.warns(latentc.DeclinedWarning, match='linear_attention; pass cache_implementation="static"'):
+        want, _ = pair.generate(prompts(6, 6))
+    # transformers compiles on accelerators alone.
+    monkeypatch.setattr(type(pair.fast), "_valid_auto_compile_criteria", lambda *_: True)
+    with latentc.record() as reports:
+        tokens = pair.fast.generate(**prompts(6, 6), max_new_tokens=4, cache_implementation="static")
+    assert torch.equal(tokens, want.sequences) and reports[0].ops["mla_attention"] == 1
+
+
+def test_running_out_of_memory_leaves_the_model_and_the_callers_cache_usable(inductor_settings, monkeypatch):
+    pair, given = Pair.of(DENSE, **SMALL), prompts(250)
+    cache = transformers.DynamicCache(config=pair.stock.config)
+    pair.stock(given["input_ids"][:, :9], **{CACHE_KEYWORD: cache})
+    before, resize = copy.deepcopy(cache), CacheGroup.resize
+
+    def resize_within(group, blocks):
+        if blocks > 7:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        resize(group, blocks)
+
+    with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError, match="fewer or shorter sequences"):
+        patch.setattr(CacheGroup, "resize", resize_within)
+        pair.fast.generate(**given, max_new_tokens=200, **{CACHE_KEYWORD: cache})
+    assert torch.equal(cache.layers[0].keys, before.layers[0].keys)
+    assert "forward" not in vars(pair.fast.model) and "forward" not in vars(pair.fast.model.layers[0])
+    pair.generate(given, caches=(before, cache))
+
+
+def test_bad_arguments():
+    with pytest.raises(TypeError, match="can generate, not Linear"):
+        latentc.optimize(torch.nn.Linear(1, 1))
+    model = families.build(DENSE, **SMALL)
+    with pytest.raises(ValueError, match="strikt"):
+        latentc.optimize(model, {"strikt": True})
+    with pytest.raises(ValueError, match="captures whole steps itself"):
+        latentc.optimize(model, {"mode": "reduce-overhead"})
+    assert "generate" not in vars(model)
+    assert latentc.optimize(model).generate is latentc.optimize(model).generate
+
+
+CHANGES = {
+    "a moved weight": lambda layer: setattr(layer.mlp.up_proj.weight, "data", layer.mlp.up_proj.weight.clone()),
+    "a setting": lambda layer: setattr(layer.self_attn, "scaling", 0.5),
+    "the config": lambda layer: setattr(layer.self_attn.config, "rope_interleave", False),
+    "a module": lambda layer: setattr(layer.mlp, "act_fn", torch.nn.ReLU()),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_change_that_a_replay_would_miss_shows_in_the_fingerprint(change):
+    decoder = families.build(DENSE, **SMALL).model
+    before = fingerprint(decoder)
+    decoder.norm.weight.add_(1)
+    assert fingerprint(decoder) == before
+    change(decoder.layers[0])
+    assert fingerprint(decoder) != before
+
+
+@pytest.mark.parametrize(
+    ("counts", "calls"),
+    [([32] * 8, 1), ([4096] * 32, 8), ([40000], 3), ([9000, 0, 30, 5, 8990], 3), ([900, 700, 1], 2)],
+)
+def test_pieces_cover_each_token_in_order_with_little_padding(counts, calls):
+    planned = list(pieces(counts))
+    for row, count in enumerate(counts):
+        assert [token for piece in planned for token in piece.get(row, ())] == list(range(count))
+    for piece in planned:
+        lengths = list(map(len, piece.values()))
+        assert max(lengths) * len(lengths) <= min(MOST_TOKENS, sum(lengths) + 256)
+    assert len(planned) == calls
