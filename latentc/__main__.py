@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 import importlib.util
 import json
 import logging
@@ -37,6 +38,14 @@ def _parser() -> argparse.ArgumentParser:
     explain.add_argument("--queries", type=_count, default=1, help="new tokens in each; default: 1, a decode step")
     explain.add_argument("--context", type=_count, default=4096, help="the cache's length; default: 4096")
     explain.add_argument("--json", action="store_true", help="print one JSON object")
+    about = "time generate on this machine: in eager mode, under Inductor and through latentc.optimize"
+    bench = commands.add_parser("bench", help=about, description=about)
+    bench.add_argument("model", metavar="MODEL", help="a hub name or a folder; or a config.json, for random weights")
+    bench.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], help="default: the config's")
+    bench.add_argument("--batch", type=_count, default=1, help="prompts; default: 1")
+    bench.add_argument("--prompt", type=_count, default=1024, help="tokens of each; default: 1024")
+    bench.add_argument("--tokens", type=_count, default=64, help="new tokens for each, 2 or more; default: 64")
+    bench.add_argument("--json", action="store_true", help="print one JSON object")
     return parser
 
 
@@ -49,7 +58,7 @@ def _explain(given: argparse.Namespace) -> None:
     if given.queries > given.context:
         sys.exit(f"latentc: {given.queries} queries do not fit a context of {given.context}; raise --context")
     if sys.stderr.isatty():
-        print("Tracing one step, which takes a second or two a layer...", file=sys.stderr)
+        print("Tracing one step, which takes a second or two for each kind of layer...", file=sys.stderr)
     # The libraries' advice is about running the model, which this does not do.
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     logging.disable(logging.WARNING)
@@ -64,12 +73,42 @@ def _explain(given: argparse.Namespace) -> None:
     print(json.dumps(dataclasses.asdict(found), indent=2) if given.json else found)
 
 
+def _bench(given: argparse.Namespace) -> None:
+    import torch
+
+    from .inspection import bench
+    from .integrations.checkpoints.errors import ModelError, failing_as
+
+    if given.tokens < 2:
+        sys.exit("latentc: --tokens must be 2 or more, so that there is a step to time")
+    device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
+    show = (lambda line: None) if given.json else functools.partial(print, flush=True)
+    try:
+        with failing_as(f"cannot time {given.model}"):
+            model, is_random = bench.load(given.model, given.dtype, device)
+            dtype, weights = str(model.dtype).removeprefix("torch."), " with random, unquantised weights" * is_random
+            show(f"{model.config.model_type} in {dtype}{weights} on {name}")
+            show(f"{given.batch} x {given.prompt:,} tokens, and {given.tokens:,} new ones\n\n{bench.HEADING}")
+            timings = []
+            for timing in bench.timings(model, given.batch, given.prompt, given.tokens):
+                show(timing)
+                timings.append(dataclasses.asdict(timing))
+    except ModelError as error:
+        sys.exit(f"latentc: {textwrap.shorten(str(error), _LONGEST_ERROR)}")
+    if given.json:
+        sizes = {size: getattr(given, size) for size in ("batch", "prompt", "tokens")}
+        print(json.dumps({"device": name, "dtype": dtype, "random_weights": is_random, **sizes, "timings": timings}))
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     given = _parser().parse_args(arguments)
     if importlib.util.find_spec("transformers") is None:
         sys.exit(f'latentc: {given.command} needs transformers: pip install "transformers>=5.17"')
     if given.command == "explain":
         _explain(given)
+    elif given.command == "bench":
+        _bench(given)
     else:
         from .inspection.demo import run_demo
 

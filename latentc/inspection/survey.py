@@ -2,14 +2,15 @@
 
 import itertools
 import re
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import PurePath
 from typing import Any
 
 import torch
 
-from ..integrations import weightless
+from ..integrations import alike_layers, weightless
 from ..integrations.checkpoints.config import describe
 from ..integrations.checkpoints.errors import ModelError
 from ..kernels.targets import Target
@@ -120,10 +121,12 @@ def survey(
         except ModelError as error:
             refusal = Miss("weights", str(error), str(described.path))
             notes.append(_AS_IF_UNQUANTISED)
-    cache, longer = (weightless.started_cache(model, batch, length) for length in (context, context + _GROWTH))
-    growth = zip(weightless.cache_bytes(cache), weightless.cache_bytes(longer), strict=True)
-    layers = _layers_of(model, [(more - less) // (batch * _GROWTH) for less, more in growth])
-    explanation = weightless.explain_step(model, cache, batch, queries)
+    cache, repeats = weightless.started_cache(model, batch, context), alike_layers.repeats_in(model.get_decoder())
+    with alike_layers.skipping(model.get_decoder(), repeats):
+        longer = weightless.started_cache(model, batch, context + _GROWTH)
+        growth = zip(weightless.cache_bytes(cache), weightless.cache_bytes(longer), strict=True)
+        layers = _layers_of(model, [(more - less) // (batch * _GROWTH) for less, more in growth])
+        explanation = weightless.explain_step(model, cache, batch, queries)
 
     def layer_at(module: str) -> Layer:
         path = _layer_path(module)
@@ -135,6 +138,9 @@ def survey(
         notes += op.preview.notes(target)
     for declined in explanation.declined:
         layer_at(declined.module).declined.append(Miss(declined.what, declined.reason, declined.source))
+    paths = {module: path for path, module in model.named_modules()}
+    for repeat, first in repeats.items():
+        layers[_layer_path(paths[repeat])] = replace(layer_at(paths[first]), module=_layer_path(paths[repeat]))
     if refusal is not None:
         layer_at("").declined.append(refusal)
     weights, held = None if refusal else weightless.weight_bytes(model), sum(weightless.cache_bytes(cache))
@@ -146,7 +152,7 @@ def survey(
         queries=queries,
         context=context,
         graphs=len(explanation.graphs),
-        ops=dict(explanation.ops),
+        ops=dict(Counter(match.op for layer in layers.values() for match in layer.matched)),
         cache_bytes_per_token=sum(layer.cache_bytes_per_token for layer in layers.values()),
         layers=list(layers.values()),
         notes=list(dict.fromkeys(notes + explanation.notes)),

@@ -11,6 +11,7 @@ import latentc
 from latentc import Declined
 from latentc.__main__ import main
 from latentc.driver.options import Options
+from latentc.integrations import alike_layers
 from latentc.integrations.weightless import load_config
 from latentc.kernels import triton_internals
 from latentc.testing import Rewritten
@@ -221,3 +222,22 @@ def test_a_bad_config_is_one_line(config, message, explain):
 def test_a_missing_config_is_one_line(name, message, tmp_path):
     with pytest.raises(SystemExit, match=rf"\Alatentc: [^\n]*{message}[^\n]*\Z"):
         main(["explain", str(tmp_path / name)])
+
+
+PATTERNS = {
+    "dense, then experts": {"model_type": "deepseek_v3", "num_hidden_layers": 7, "first_k_dense_replace": 2},
+    "shared indexers": {
+        "model_type": "glm_moe_dsa", "num_hidden_layers": 9, "indexer_types": ["full", "shared"] * 4 + ["full"],
+    },
+    "linear attention between": {"model_type": "kimi_linear", "num_hidden_layers": 10},
+}  # fmt: skip
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("config", PATTERNS.values(), ids=PATTERNS)
+def test_tracing_one_layer_of_each_kind_tells_the_same_as_tracing_all(config, explain, monkeypatch):
+    repeats_in, skipped = alike_layers.repeats_in, []
+    monkeypatch.setattr(alike_layers, "repeats_in", lambda decoder: skipped.append(repeats_in(decoder)) or skipped[0])
+    short = explain(config, "--json")
+    monkeypatch.setattr(alike_layers, "repeats_in", lambda decoder: {})
+    assert skipped[0] and short == explain(config, "--json")
