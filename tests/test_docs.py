@@ -41,7 +41,9 @@ def run(tmp_path, monkeypatch, inductor_settings):
     return run
 
 
-@pytest.mark.parametrize("page", ["debugging", "ir", "passes", pytest.param("quickstart", marks=pytest.mark.models)])
+@pytest.mark.parametrize(
+    "page", ["debugging", "generate", "ir", "passes", pytest.param("quickstart", marks=pytest.mark.models)]
+)
 def test_examples(page, run):
     assert run("\n".join(examples(f"docs/{page}.md")))["latentc"] is latentc
 
