@@ -20,7 +20,7 @@ Counts = Mapping[Hashable, int]
 _MOST_REPLAYS = 16
 
 
-class Call:
+class DecoderCall:
     """The decoder as a function of tensors `[rows, tokens, ...]`, whose results are such tensors too."""
 
     def __init__(self, decode: Callable[..., Any], names: tuple[str, ...], settings: dict[str, Any]) -> None:
@@ -45,7 +45,7 @@ class Engine:
     def __init__(self, options: dict[str, Any] | None) -> None:
         self._layers = CompiledLayers(options)
         self._cache: GrowingCache | None = None
-        self._replays: dict[Hashable, tuple[Replay, Call]] = {}
+        self._replays: dict[Hashable, tuple[Replay, DecoderCall]] = {}
         self._captured_with: Any = None
         self._can_capture = True
 
@@ -69,10 +69,10 @@ class Engine:
                 pools.clear()
         self._cache = None
 
-    def call(self, names: tuple[str, ...], settings: dict[str, Any]) -> Call:
-        return Call(self._decode, names, settings)
+    def call(self, names: tuple[str, ...], settings: dict[str, Any]) -> DecoderCall:
+        return DecoderCall(self._decode, names, settings)
 
-    def replay(self, inputs: dict[str, Tensor], settings: dict[str, Any]) -> tuple[Replay, Call] | None:
+    def replay(self, inputs: dict[str, Tensor], settings: dict[str, Any]) -> tuple[Replay, DecoderCall] | None:
         """The captured step for these sizes, unless the model cannot be captured."""
         assert self._cache is not None
         if self._model_state is None:
@@ -99,7 +99,7 @@ class Engine:
 
     def _capture(
         self, cache: GrowingCache, inputs: dict[str, Tensor], settings: dict[str, Any]
-    ) -> tuple[Replay, Call] | None:
+    ) -> tuple[Replay, DecoderCall] | None:
         call, (rows, tokens) = self.call(tuple(inputs), settings), inputs["position_ids"].shape[:2]
         padding = [torch.zeros_like(each[0, 0]) for each in inputs.values()]
         try:
