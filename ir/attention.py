@@ -253,7 +253,8 @@ class SparseAttention(Attention):
     """Attends to those of the keys `indices` `[batch, queries, k]` that are visible, in whatever order they come.
 
     An index outside the sequence, such as -1, selects nothing. A repeated index counts once; `distinct` promises
-    that none repeats and saves the search. With a `value_cache`, keys and values are stored per head.
+    that none repeats and saves the search, or with the absorbed form lets each count. With a `value_cache`, keys and
+    values are stored per head.
     """
 
     name = counted_as = "sparse_attention"

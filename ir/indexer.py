@@ -7,7 +7,7 @@ from torch import Tensor
 
 from . import formats
 from .checks import FLOATS, INTEGERS, expect
-from .op import Op, define
+from .op import Op, added, define
 from .reader import BLOCK_ELEMENTS, Queries, Reader
 
 
@@ -29,7 +29,8 @@ class IndexerTopk(Reader):
 
     Returns scores and int32 key numbers, both `[batch, queries, k]`, ascending by key number and padded at the end
     with -inf and -1. The lowest number wins a tie, and NaN beats every score, as in `torch.topk`.
-    `q` may be e4m3, with its scales folded into `weights` `[batch, queries, heads]`.
+    `q` may be e4m3, with its scales folded into `weights` `[batch, queries, heads]`. So may a plain `key_cache`.
+    `scale_cache` `[pages, page size]` holds a factor for each key's score.
     """
 
     name = counted_as = "indexer_topk"
@@ -38,6 +39,7 @@ class IndexerTopk(Reader):
     weights: Tensor
     key_cache: Tensor
     k: int
+    scale_cache: Tensor | None = added(None)
 
     @property
     def cache(self) -> Tensor:
@@ -55,7 +57,11 @@ class IndexerTopk(Reader):
         expect("q", self.q, ("batch", "queries", "heads", "width"), (*FLOATS, formats.FP8))
         expect("weights", self.weights, self.q.shape[:3], FLOATS)
         formats.expect_format(self.cache_format, formats.indexer_formats())
-        formats.check_cache("key_cache", self.key_cache, self.cache_format, self.cache_row)
+        if self.cache_format == formats.PLAIN:
+            expect("key_cache", self.key_cache, ("pages", "page size", *self.cache_row), (*FLOATS, formats.FP8))
+        else:
+            formats.check_cache("key_cache", self.key_cache, self.cache_format, self.cache_row)
+        expect("scale_cache", self.scale_cache, self.key_cache.shape[:2], FLOATS)
         self.check_addressing(mask_heads=1)
         if isinstance(self.k, int) and self.k < 0:
             raise ValueError(f"k is {self.k}; it cannot be negative")
@@ -84,8 +90,10 @@ class IndexerTopk(Reader):
         q, weights = (queries.of(tensor).to(self.accumulator) for tensor in (self.q, self.weights))
         parts = []
         for block in keys.split(max(1, BLOCK_ELEMENTS // max(q.shape[0] * q.shape[1], q.shape[2]))):
-            rows = formats.read_rows(self.cache, self.cache_format, q.shape[2], self.locate(queries.sequence, block))
-            parts.append((weights[:, None] @ (q @ rows.to(self.accumulator).T).relu_())[:, 0])
+            where = self.locate(queries.sequence, block)
+            rows = formats.read_rows(self.cache, self.cache_format, q.shape[2], where)
+            scores = (weights[:, None] @ (q @ rows.to(self.accumulator).T).relu_())[:, 0]
+            parts.append(scores if self.scale_cache is None else scores * self.scale_cache[where].to(scores.dtype))
         return torch.cat(parts, -1)
 
 

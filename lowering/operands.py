@@ -19,7 +19,7 @@ SCRATCH_BYTES = 512 << 20
 
 ReaderT = TypeVar("ReaderT", bound=Reader)
 _PER_QUERY = ("q", "q_rope", "weights", "indices", "key_start", "key_end", "mask", "holes")
-_CACHES = ("latent_cache", "rope_cache", "value_cache", "key_cache")
+_CACHES = ("latent_cache", "rope_cache", "value_cache", "key_cache", "scale_cache")
 
 
 def precision(dtype: torch.dtype) -> dict[str, Any]:

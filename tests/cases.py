@@ -287,7 +287,7 @@ EXTREMES = {
 
 def indexer_case(
     lengths=(37, 300, 5), queries=1, heads=16, width=32, page_size=16, dtype=torch.float32, k=8, *,
-    mask=None, left_pad=0, fp8=False, fp8_query=False,
+    mask=None, left_pad=0, fp8=False, fp8_query=False, scaled=False,
 ):  # fmt: skip
     """An indexer op and the right score of every key, -inf where it is hidden."""
     capacity, sequences = max(lengths) + 3, len(lengths)
@@ -298,6 +298,11 @@ def indexer_case(
         codes, scales, keys = pack_e4m3(keys, width, 1e-4 / 448)
         rows = torch.cat([codes, scales.view(torch.uint8)], -1)
     cache = poisoned_cache(rows, lengths, capacity, table, page_size)
+    factors = torch.ones(sequences, capacity, 1)
+    if scaled:
+        # Keys in plain e4m3, and a scale of either sign in a cache of its own.
+        cache, keys, factors = cache.to(formats.FP8), keys.to(formats.FP8), torch.randn_like(factors)
+        arguments["scale_cache"] = poisoned_cache(factors, lengths, capacity, table, page_size)[..., 0]
     q, weights = torch.randn(*owner.shape, heads, width), torch.randn(*owner.shape, heads)
     op = IndexerTopk(
         q=q.to(formats.FP8 if fp8_query else dtype), weights=weights, key_cache=to_fp8_pages(cache) if fp8 else cache,
@@ -306,7 +311,7 @@ def indexer_case(
     scores = bias[:, :, 0].clone()
     for sequence in range(sequences):
         mine = owner == sequence
-        products = (op.q.double()[mine] @ keys[sequence].double().T).relu()
+        products = (op.q.double()[mine] @ keys[sequence].double().T).relu() * factors[sequence].T
         scores[mine] += torch.einsum("qh,qhk->qk", weights[mine].double(), products)
     return op, scores
 

@@ -12,8 +12,8 @@ from ..steps.selection import break_ties, find_threshold, nth_set_bit, with_flag
 
 @triton.jit
 def indexer_scores(
-    spec: tl.constexpr, q: Computed, weights: PerQuery, cache: Cache, bounds: Bounds, scores: Matrices,
-    blocks: tl.tensor, splits: tl.tensor,
+    spec: tl.constexpr, q: Computed, weights: PerQuery, cache: Cache, key_scales: Matrices, bounds: Bounds,
+    scores: Matrices, blocks: tl.tensor, splits: tl.tensor,
 ) -> None:  # fmt: skip
     """Of a few queries against a split of their keys. Keys are the left operand, so a sum of heads stays in a warp."""
     own_block = blocks - 1 - tl.program_id(0).to(spec.index_type)
@@ -45,6 +45,9 @@ def indexer_scores(
         score = tl.sum(weighted.reshape(spec.keys, spec.rows, spec.padded_heads), 2)
         if spec.content.groups:
             score *= tl.load(scale_addresses(spec.content, cache, places), mask=places.stored, other=0.0)[:, None]
+        if key_scales.base is not None:
+            scale = key_scales.base + places.page * key_scales.by_row + places.offset * key_scales.by_column
+            score *= tl.load(scale, mask=places.stored, other=0.0).to(tl.float32)[:, None]
         # Rows of `scores` are padded to whole tiles, and the selection applies the bounds.
         tl.store(score_row[None, :] + key[:, None], score, mask=rows.is_query[None, :])
 

@@ -45,6 +45,7 @@ EVERY_ARCH = {
     "prefill": attention(**PREFILL),
     "sparse, 8-bit": attention(heads=128, fp8=True, selected=64),
     "indexer, bf16": indexer(queries=4),
+    "indexer, scales apart": indexer(scaled=True, fp8_query=True),
     "indexer, 8-bit": indexer(fp8=True, fp8_query=True),
     "write": write(formats.PLAIN, 512, 512),
     "write fp8_row": write(formats.FP8_ROW, 512, 656),

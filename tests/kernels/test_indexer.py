@@ -27,6 +27,8 @@ CASES = {
     "additive mask": dict(mask="additive", queries=3),
     "8-bit keys": dict(fp8=True, dtype=BF16, width=128, page_size=64),
     "8-bit keys and queries": dict(fp8=True, fp8_query=True, width=128, heads=64, page_size=64),
+    "scales apart": dict(scaled=True, fp8_query=True, width=128, page_size=None, queries=2),
+    "scales apart, paged": dict(scaled=True, dtype=BF16, page_size=48),
     "8-bit prefill": dict(fp8=True, fp8_query=True, width=128, page_size=None, queries=9),
 }
 
