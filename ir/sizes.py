@@ -4,6 +4,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .torch_internals import evaluate_without_guards, example_values
 
@@ -12,6 +13,9 @@ _UNKNOWN_SIZE = 64
 
 
 def expression(size: Any) -> sympy.Expr:
+    # A guard may hold a whole expression at 1. Other tensors then have a plain 1 for the same size.
+    if isinstance(size, torch.SymInt) and size.node.hint == 1 and statically_known_true(size == 1):
+        return sympy.Integer(1)
     return size.node.expr if isinstance(size, (torch.SymInt, torch.SymFloat)) else sympy.sympify(size)
 
 
@@ -46,6 +50,15 @@ class Prover:
             return False
         self._shape_env.evaluate_expr(sympy.Eq(symbol, present))
         return bool(self._shape_env.replace(symbol).is_Integer)
+
+    def hold_equal(self, a: sympy.Expr, b: sympy.Expr) -> bool:
+        """Adds a guard that two symbolic sizes stay equal. False if they are not now, or one is a number."""
+        if not (a.free_symbols and b.free_symbols):
+            return False
+        if (a - b).xreplace(example_values(self._shape_env)) != 0:
+            return False
+        self._shape_env.evaluate_expr(sympy.Eq(a, b))
+        return self.equal(a, b)
 
     def equal(self, a: sympy.Expr, b: Any) -> bool:
         return a == b or self.holds(sympy.Eq(sympy.expand(a - b), 0))

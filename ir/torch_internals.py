@@ -341,6 +341,13 @@ def graphs_left_for(code: Any) -> int:
     return torch._dynamo.config.recompile_limit - len(compiled)
 
 
+def failed_guards(code: Any) -> list[str]:
+    """While `code` is compiled again: for each of its earlier graphs, why that does not fit this call."""
+    earlier = torch._dynamo.config.recompile_limit - graphs_left_for(code)
+    reasons = torch._dynamo.utils.guard_failures.get(code, [])
+    return [str(reason) for reason in reasons[-earlier:]] if earlier > 0 else []
+
+
 def has_exceeded_a_limit() -> bool:
     """Whether Dynamo has ever refused to compile some function once more."""
     return any("recompile limit exceeded" in refusal for refusal in torch._dynamo.utils.counters["unimplemented"])

@@ -11,6 +11,7 @@ _FOLDERS = {
     "driver": "backend inductor options retrace rewrite runtime.plain_steps",
     "inspection": "demo dumps explain notes page report survey",
     "integrations": "hf weightless",
+    "passes.analysis": "passes.paging.gathers",
     "lowering.distributed": "ir.collectives ir.policy",
     "passes.experts": " ".join(f"passes.parallel.{name}" for name in ("match_moe", "mlps", "permutations", "routing")),
 }

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from . import experts, fusion, paging, parallel
 from .assemble_cat import assemble_cat
+from .assemble_masks import assemble_masks
 from .assemble_softmax import assemble_softmax
 from .batch_slots import batch_slots
 from .drop_ranking import drop_ranking
@@ -17,8 +18,10 @@ from .merge_cache_writes import merge_cache_writes
 from .pair_einsums import pair_einsums
 from .protect_searchsorted import protect_searchsorted
 from .real_rotation import real_rotation
+from .select_gathered_rows import select_gathered_rows
 from .share_metadata import share_metadata, share_operands
 from .split_cache_writes import split_cache_writes
+from .split_joined_keys import split_joined_keys
 from .unpack_weights import unpack_weights
 
 
@@ -32,17 +35,20 @@ STAGES = (
     Stage("canonicalise", "temporaries are not written, and each of these computations has one spelling", {
         unpack_weights: "first, so that no matcher need know of weight formats",
         assemble_cat: "before writes become pure, which would hide that the slices fill one tensor",
+        assemble_masks: "it takes the writes to part of a tensor, which have no pure twin",
         functionalise_locals: "the tracer stops at any tensor that is written",
         pair_einsums: "a contraction has two operands in all that follows",
-        assemble_softmax: "it looks for the product behind the exponentials, so after the einsums",
         real_rotation: "the tracer does not follow complex numbers",
         parallel.functionalise_reductions: "an in-place all-reduce would hide what follows the experts",
+        share_operands: "keys and values must come from one latent, and a softmax's powers be one tensor",
+        assemble_softmax: "it looks for the product behind the exponentials, so after the einsums",
     }),
     Stage("match", "experts, attention, indexers and contiguous cache writes are ops, under the model's masks", {
         experts.match_moe: "before cache writes, which the experts' unsort resembles",
-        share_operands: "keys and values must come from one latent, not from two equal ones",
         match_sparse_attention: "dense attention would take the selection for a plain mask",
         match_attention: "it takes what is left, and gives the reasons for both",
+        split_joined_keys: "it parts the op, since one mask over all keys shows no selection",
+        select_gathered_rows: "before cache writes, so that the op reads the cache and not a copy",
         match_indexer: "after attention, so that it can tell whether anything else uses its results",
         split_cache_writes: "a cache is what an op reads, so after all of them",
     }),

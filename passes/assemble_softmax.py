@@ -1,98 +1,228 @@
-"""A softmax that is spelt out with `exp` becomes a `softmax`."""
+"""A softmax that is spelt out with `exp` becomes a `softmax`. A sink in its denominator becomes one more logit."""
 
+import contextlib
+import functools
+import math
+from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import fx
 
-from .analysis.access import Index
-from .analysis.contraction import as_contraction, summand
+from .analysis.access import Access, Axis, Index, size_of
+from .analysis.conditions import Condition, as_zeroed, conjuncts, emit_conditions
+from .analysis.contraction import as_contraction
+from .analysis.materialise import Materialiser
+from .analysis.normalisers import Denominator, Reduction, as_denominator, as_maximum, as_reduction, is_negligible
+from .analysis.scores import parse_mask
 from .analysis.tracer import Tracer
-from .builder import Builder
-from .graph import Writes, arguments, is_pure, is_tensor, op_name, shape, value
+from .analysis.views import CASTS, VIEWS
+from .graph import Decline, Writes, arguments, descendants, is_pure, is_tensor, op_name, shape, value
 from .manager import Context
+
+# Logits that differ by this much leave nothing of the smaller one's power, in any type.
+_VANISHING = 2000
+
+
+@dataclass(frozen=True)
+class _Softmax:
+    """Of `logits` at the keys that are `kept`, beside a `sink`. If `safe`, a row without keys gives zeros."""
+
+    logits: Access
+    kept: Condition | None = None
+    sink: Access | float | None = None
+    safe: bool = False
 
 
 def assemble_softmax(graph: fx.Graph, context: Context) -> int:
+    powers = [node for node in graph.nodes if op_name(node) == "exp"]
+    if not powers:
+        return 0
+    inverses = (node for node in graph.nodes if op_name(node) == "reciprocal")
+    products = {user for node in inverses for user in descendants(node, lambda user: op_name(user) in VIEWS | {"mul"})}
+    quotients = [node for node in graph.nodes if op_name(node) in ("div", "true_divide") and not node.kwargs]
     writes, matches = Writes(graph), 0
-    for node in [node for node in graph.nodes if op_name(node) in ("exp", "div", "true_divide")]:
-        found = _logits(Tracer(node, writes), node) if is_tensor(node) and value(node).is_floating_point() else None
-        if found is not None:
-            build = Builder(node)
-            build.replace(node, build.softmax(*found))
-            matches += 1
-        elif op_name(node) != "exp" and len(node.args) == 2 and not node.kwargs and all(map(is_tensor, node.args)):
-            matches += _normalise_first(Tracer(node, writes), node)
+    for node in sorted({*powers, *quotients, *(node for node in products if op_name(node) == "mul")}):
+        if is_tensor(node) and value(node).is_floating_point() and shape(node):
+            build = Materialiser(Tracer(node, writes))
+            rewrite = _from_logarithms if op_name(node) == "exp" else _from_quotient
+            # What is left here is found, with its reason, by the search for misses.
+            with contextlib.suppress(Decline):
+                if (weights := build.tracer.match(functools.partial(rewrite, build, node))) is not None:
+                    build.replace(node, weights)
+                    matches += 1
     return matches
 
 
-def _normalise_first(tracer: Tracer, quotient: fx.Node) -> bool:
-    """`exp(x) @ values / exp(x).sum()` becomes `softmax(x) @ values`."""
-    access, _ = tracer.whole(quotient)
-    mixed, total = (tracer.look(tracer.argument(access, argument)) for argument in quotient.args)
-    product = as_contraction(tracer, mixed) if tracer.computed_by(total) == "sum" else None
-    if product is None or len(product.summed) != 1 or not value(total.node.all_input_nodes[0]).ndim:
-        return False
-    terms, summed = summand(tracer, total)
-    if len(summed) != 1 or not tracer.prover.equal(summed[0].size, product.summed[0].size):
-        return False
-    powers, along = terms.substitute({summed[0]: Index.over(product.summed)}), Index.over(product.summed)
-    numerator: Any = quotient.args[0]
-    if (
-        tracer.computed_by(powers) != "exp"
-        or [product.left.node, product.right.node].count(powers.node) != 1
-        or powers not in (product.left, product.right)
-        or len({value(node).dtype for node in (powers.node.all_input_nodes[0], total.node, numerator, quotient)}) > 1
-        or shape(numerator) != shape(quotient)
-        or len(powers.node.users) != 2
-        or not all(_leads_only_to(start, quotient) for start in powers.node.users)
-    ):
-        return False
-    build = Builder(powers.node.next, powers.node)
-    weights = build.softmax(powers.node.args[0], powers.index.index(along))
-    build.replace(powers.node, weights)
-    Builder(quotient).replace(quotient, quotient.all_input_nodes[0])
-    return True
-
-
-def _leads_only_to(node: fx.Node, end: fx.Node) -> bool:
-    """Whether the path from `node` to `end` has no fork."""
-    while node is not end and is_pure(node) and len(node.users) == 1:
-        node = next(iter(node.users))
-    return node is end
-
-
-def _logits(tracer: Tracer, node: fx.Node) -> tuple[fx.Node, int] | None:
-    """What `node` is the softmax of, and along which dimension."""
-    first: Any = node.args[0]
-    if (
-        not is_tensor(first)
-        or not shape(node)
-        or not tracer.computed_by(tracer.whole(first)[0])
-        or shape(first) != shape(node)
-    ):
+def _from_logarithms(build: Materialiser, power: fx.Node) -> fx.Node | None:
+    """As in `log_softmax(x).exp()` and `(x - x.logsumexp()).exp()`."""
+    tracer, exponent = build.tracer, power.all_input_nodes[0]
+    whole, dims = tracer.whole(exponent)
+    if tracer.computed_by(whole) == "log_softmax":
+        given = arguments(exponent)
+        return build.softmax(given["self"], given["dim"]) if value(given["self"]).dtype == value(power).dtype else None
+    logits, total = _unshifted(tracer, whole)
+    if not isinstance(logits, Access) or total is None:
         return None
-    if op_name(node) == "exp" and op_name(first) == "log_softmax":
-        logits, dim = arguments(first)["self"], arguments(first)["dim"]
-    elif op_name(node) == "exp" and op_name(first) == "sub" and not first.kwargs:
-        logits, dim = first.args[0], _reduced_along(tracer, first, "logsumexp")
-    elif op_name(node) != "exp" and op_name(first) == "exp" and not node.kwargs:
-        logits, dim = first.args[0], _reduced_along(tracer, node, "sum")
+    readings: list[Any] = [(total, None)]
+    if tracer.computed_by(total) == "logaddexp":
+        sides = [tracer.argument(total, argument) for argument in total.node.args]
+        readings = [sides, sides[::-1]]
+    for inner, sink in readings:
+        row = as_reduction(tracer, inner, ("logsumexp",))
+        for dim, key in enumerate(dims) if row else ():
+            if row and not total.varies_along(key) and row.covers(tracer, logits, key):
+                return _emit(build, _Softmax(logits, sink=sink), Reduction(whole, key, dim), value(power).dtype)
+    return None
+
+
+def _from_quotient(build: Materialiser, quotient: fx.Node) -> fx.Node | None:
+    """Powers over their sum, or their product with the values over it. The powers are then normalised first."""
+    tracer = build.tracer
+    whole, _ = tracer.whole(quotient, refinable=True)
+    for numerator, divisor in _fractions(tracer, whole):
+        denominator = as_denominator(tracer, divisor)
+        if denominator is None or shape(numerator.node) != shape(quotient):
+            continue
+        total = denominator.total
+        path = _path(tracer, total, numerator)
+        if path is not None and (softmax := _as_softmax(tracer, denominator)) is not None:
+            powers = total.terms.node
+            weights = _emit(build, softmax, total, value(powers).dtype)
+            copies = {powers: build.like(weights, powers) if path else weights}
+            for node in path:
+                args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: copies.get(source, source))  # noqa: B023
+                copies[node] = build.call(node.target, *args, **kwargs)
+            return copies[numerator.node]
+    return None
+
+
+def _fractions(tracer: Tracer, access: Access) -> list[tuple[Access, Access]]:
+    if not all(map(is_tensor, access.node.args)):
+        return []
+    first, second = (tracer.argument(access, argument) for argument in access.node.args)
+    if op_name(access.node) != "mul":
+        return [(first, second)]
+    readings = [(one, tracer.look(other)) for one, other in ((first, second), (second, first))]
+    inverted = [(one, other) for one, other in readings if tracer.computed_by(other) == "reciprocal"]
+    return [(one, tracer.argument(other, other.node.args[0])) for one, other in inverted]
+
+
+def _path(tracer: Tracer, total: Reduction, numerator: Access) -> list[fx.Node] | None:
+    """The nodes from the powers to `numerator`, if that is a row of them, or its product with something else."""
+    powers, others = total.terms.node, []
+    found = tracer.look(numerator)
+    is_row = found.node is powers and found.at(total.dim, Index()) == total.terms.at(total.dim, Index())
+    if not is_row:
+        product = as_contraction(tracer, found)
+        sides = [_before_cast(tracer, side) for side in (product.left, product.right)] if product else []
+        others = [side.node for side in sides if product and not total.covers(tracer, side, product.summed)]
+        if len(others) != 1 or not (product and product.summed and total.key):
+            return None
+    reached = {powers, *descendants(powers, lambda node: node < numerator.node)}
+    needed = {numerator.node}
+    for node in sorted(reached, reverse=True):
+        needed.update(node.all_input_nodes if node in needed and node is not powers else ())
+    path = sorted(reached & needed - {powers})
+    is_repeatable = all(is_pure(node) and tracer.is_stable(node) for node in path)
+    return path if is_repeatable and reached.isdisjoint(others) else None
+
+
+def _before_cast(tracer: Tracer, operand: Access) -> Access:
+    """Weights are rounded to the type of the values, whether before they are normalised or after."""
+    rounds = tracer.computed_by(operand) in CASTS and operand.dtype.is_floating_point and operand.dtype.itemsize > 1
+    return tracer.look(Access(operand.node.all_input_nodes[0], operand.index)) if rounds else operand
+
+
+def _as_softmax(tracer: Tracer, denominator: Denominator) -> _Softmax | None:
+    power, key = tracer.look(denominator.total.terms), denominator.total.key
+    dtype, kept = power.dtype, None
+    if (zeroed := as_zeroed(tracer, power)) is not None:
+        power, kept = tracer.look(zeroed[0]), zeroed[1]
+    if tracer.computed_by(power) != "exp":
+        return None
+    exponent = tracer.argument(power, power.node.args[0])
+    logits, shift = _unshifted(tracer, exponent)
+    top = as_maximum(tracer, shift)
+    if top is None or not isinstance(logits, Access) or not top.row.covers(tracer, logits, key):
+        logits, shift, top = exponent, None, None
+    if shift is not None and shift.varies_along(key):
+        return None
+
+    sinks: list[Any] = []
+    guarded = denominator.guarded
+    for term in denominator.added:
+        if isinstance(term, Access):
+            sinks.append(_sink(tracer, tracer.look(term), shift))
+        elif top is None or not is_negligible(term, dtype):
+            # Beside a shift, any larger number would stand for a logit that moves with the maximum.
+            sinks.append(math.log(term) if top is None and 0 < term < math.inf else None)
+        else:
+            guarded |= term > 0
+    if len(sinks) > 1 or None in sinks or (top and any(other not in sinks for other in top.beside)):
+        return None
+    sink = next(iter(sinks), None)
+    if not guarded:
+        return _Softmax(logits, kept, sink)
+
+    # A guard does nothing only if the largest power is 1, or if all are 0.
+    if top is None or (kept and not set(conjuncts(tracer, kept)) <= set(parse_mask(tracer, logits).conditions)):
+        return None
+    if top.floor > torch.finfo(dtype).min:
+        if not -top.floor * torch.finfo(dtype).eps > _VANISHING:
+            return None
+        # Rows below the floor get no weight, as beside a sink that lies just under it.
+        sink = top.floor * (1 + torch.finfo(dtype).eps) if sink is None else sink
+    return _Softmax(logits, kept, sink, safe=top.finite or top.floor > -math.inf or kept is not None)
+
+
+def _unshifted(tracer: Tracer, access: Access) -> tuple[Any, Access | None]:
+    """`access` as something less a tensor, if it is that."""
+    access = tracer.look(access)
+    name = tracer.computed_by(access)
+    if name == "neg":
+        return 0.0, tracer.look(tracer.argument(access, access.node.args[0]))
+    if name in ("sub", "rsub") and arguments(access.node)["alpha"] == 1:
+        sides = [tracer.argument(access, argument) for argument in access.node.args[:2]]
+        kept, shift = sides if name == "sub" else sides[::-1]
+        if isinstance(shift, Access):
+            return tracer.look(kept) if isinstance(kept, Access) else tracer.constant(kept), tracer.look(shift)
+    return access, None
+
+
+def _sink(tracer: Tracer, term: Access, shift: Access | None) -> Access | float | None:
+    """The logit whose power `term` is, under the same shift as the others."""
+    if tracer.computed_by(term) != "exp":
+        return None
+    exponent = tracer.look(tracer.argument(term, term.node.args[0]))
+    if shift is None:
+        return exponent
+    logit, own_shift = _unshifted(tracer, exponent)
+    return logit if own_shift == shift else None
+
+
+def _emit(build: Materialiser, softmax: _Softmax, row: Reduction, dtype: torch.dtype) -> fx.Node:
+    """The weights, in the shape of the tensor that `row` runs over."""
+    groups = [_spanned_by(build.tracer, *pair) for pair in zip(row.terms.index, shape(row.terms.node), strict=True)]
+    sink, dim = softmax.sink, row.dim
+    dtype = torch.promote_types(dtype, sink.dtype) if isinstance(sink, Access) else dtype
+    logits = build.cast(build.tensor(softmax.logits, *groups), dtype)
+    if softmax.kept is not None:
+        logits = build.where(emit_conditions(build, [softmax.kept], *groups), logits, -math.inf)
+    if sink is None:
+        return (build._safe_softmax if softmax.safe else build.softmax)(logits, dim)
+    groups[dim] = []
+    if isinstance(sink, Access):
+        column = build.cast(build.tensor(sink, *groups), dtype)
     else:
-        return None
-    return None if dim is None or value(logits).dtype != value(node).dtype else (logits, dim)
+        column = build.full([1] * len(groups), sink, dtype=dtype, device=value(logits).device)
+        column = build.expand(column, [size_of(group) for group in groups])
+    weights = (build._safe_softmax if softmax.safe else build.softmax)(build.cat([logits, column], dim), dim)
+    return build.slice(weights, dim, 0, size_of(row.key))
 
 
-def _reduced_along(tracer: Tracer, node: fx.Node, reduction: str) -> int | None:
-    """The dimension, if the second argument of `node` is that reduction of its first, broadcast back."""
-    whole: Any = node.args[0]
-    reduced: Any = node.args[1]
-    if not is_tensor(whole) or not is_tensor(reduced):
-        return None
-    access, _ = tracer.whole(node)
-    total = tracer.look(tracer.operand(access.index, reduced))
-    given = arguments(total.node) if tracer.computed_by(total) == reduction else {}
-    if shape(whole) != shape(node) or given.get("self") is not whole or len(given.get("dim") or ()) != 1:
-        return None
-    dim = given["dim"][0] % len(access.index)
-    others = (*access.index[:dim], *[Index()] * bool(given["keepdim"]), *access.index[dim + 1 :])
-    return dim if total.index == others and total.dtype == access.dtype else None
+def _spanned_by(tracer: Tracer, index: Index, size: Any) -> list[Axis]:
+    axes = [axis for axis, _ in sorted(index.terms, key=lambda term: -tracer.prover.example(term[1]))]
+    if index != Index.over(axes) or not tracer.prover.equal(size_of(axes), size):
+        raise Decline("only some of its powers are normalised")
+    return axes

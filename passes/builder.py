@@ -65,13 +65,25 @@ class Builder:
         wanted = tuple(map(sympy.sympify, wanted))
         return node if shape(node) == wanted else self.reshape(node, list(wanted))
 
-    def replace(self, old: fx.Node, new: fx.Node) -> None:
-        """Put `new` in the place of `old`, laid out alike, since a later `view` may depend on that."""
+    def like(self, new: fx.Node, old: fx.Node) -> fx.Node:
+        """`new` in the type of `old` and laid out alike, since a later `view` may depend on that."""
         new = self.cast(new, value(old).dtype)
-        if not _same_layout(value(new), value(old)):
-            order = sorted(range(value(old).ndim), key=lambda dim: -sizes.example_size(value(old).stride(dim)))
-            dense = self.contiguous(self.permute(new, order))
-            new = self.permute(dense, [order.index(dim) for dim in range(len(order))])
+        if _same_layout(value(new), value(old)):
+            return new
+        order = sorted(range(value(old).ndim), key=lambda dim: -sizes.example_size(value(old).stride(dim)))
+        dense = self.contiguous(self.permute(new, order))
+        return self.permute(dense, [order.index(dim) for dim in range(len(order))])
+
+    def replace_onwards(self, old: fx.Node, new: fx.Node) -> None:
+        """Puts `new` in the place of `old` for what follows the anchor."""
+        later = Builder(self.anchor.next, self._origin).alias(old)
+        old.replace_all_uses_with(later, lambda user: later < user)
+        self.replace(later, new)
+        self.graph.erase_node(later)
+
+    def replace(self, old: fx.Node, new: fx.Node) -> None:
+        """Puts `new` in the place of `old`, laid out alike."""
+        new = self.like(new, old)
         views = [node for node in aliases(old) if old < node]
         users = {user for view in (old, *views) for user in view.users}
         old.replace_all_uses_with(new)

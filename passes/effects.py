@@ -149,15 +149,15 @@ def is_returned(node: fx.Node) -> bool:
     return any(user.op == "output" for view in aliases(node) for user in view.users)
 
 
-def is_unseen_after(write: fx.Node) -> bool:
-    """Whether an in-place op writes a temporary that is afterwards seen only as the op's own result."""
+def is_unseen_after(write: fx.Node, but: fx.Node | None = None) -> bool:
+    """Whether an in-place op writes a temporary that is afterwards seen only as the op's own result, or as `but`."""
     views = aliases(write)
-    users = [user for view in views if view < write for user in view.users]
+    earlier = [view for view in views if view < write]
     return (
         is_pure(views[0])
-        and all(is_size(user) or not write < user for user in users)
+        and all(is_size(user) or not write < user for view in earlier if view is not but for user in view.users)
         # A call that is not known may have kept the tensor, and `as_strided` reaches beyond its argument.
-        and all(map(_is_known, users))
+        and all(_is_known(user) for view in earlier for user in view.users)
         and not any(op_name(user).startswith("as_strided") for view in views for user in view.users)
     )
 

@@ -19,15 +19,11 @@ from .effects import dead_code
 from .graph import Writes, arguments, is_tensor, op_name, shape, value
 
 LOOKUPS = GATHERS | {"take"}
-# A pass that replaces one of these gives its indices to an op, or checks them itself.
-SCATTERS = frozenset({
-    "scatter", "scatter_add", "scatter_reduce", "index_put", "index_copy", "index_add", "index_fill", "index_reduce",
-})  # fmt: skip
 _WRAPPING = ("index", "index_put", "index_fill", "take", "take_along_dim")
 
 
 def keep_index_errors(graph: fx.Graph, kinds: frozenset[str] = LOOKUPS) -> None:
-    """Puts a check before each dead op of these `kinds`."""
+    """Puts a check before each dead op of these `kinds`. A pass that replaces a scatter checks its indices itself."""
     dying = [node for node in dead_code(graph) if op_name(node) in kinds and 0 not in shape(node)]
     if not dying:
         return

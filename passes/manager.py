@@ -9,8 +9,9 @@ from torch import fx
 
 from ..ir.source import module_of, place_of
 from ..ir.verifier import VerificationError, verify
+from .analysis.views import SCATTERS
 from .graph import Decline, remove_dead_code
-from .index_errors import LOOKUPS, SCATTERS, keep_index_errors, settle_checks
+from .index_errors import LOOKUPS, keep_index_errors, settle_checks
 
 # Ends the traceback of a pass that raised, which tells it from a graph that could not be traced.
 CRASH_NOTE = "latentc crashed in the pass"

@@ -2,12 +2,14 @@
 
 import contextlib
 import dataclasses
+import math
 
 from torch import fx
 
 from ..ir.checks import FLOATS
 from .analysis.access import size_of
 from .analysis.attention_ops import BetterDense, Ordinary, Unsupported, emit_over_heads, emit_over_latent
+from .analysis.conditions import emit_conditions
 from .analysis.index_ranges import keep_index_check
 from .analysis.latent import ExpandedCache
 from .analysis.lineage import resembles_mla
@@ -77,11 +79,15 @@ def _rewrite(site: Site, writes: Writes, context: Context, sparse: bool) -> None
             stored = isinstance(decline, ExpandedCache)
             if resembles_mla(site, writes if stored else None):
                 context.declined.append(Declined.at(site.result, "cache" if stored else "up-projection", str(decline)))
+        if attention.rows_kept:
+            out = build.where(emit_conditions(build, attention.rows_kept, *roles.rows, ()), out, 0.0)
+        if attention.clears_nan:
+            out = build.nan_to_num(out, 0.0, math.inf, -math.inf)
         if attention.feature != whole.feature:
             out = build.constant_pad_nd(out, [0, size_of(whole.feature) - size_of(attention.feature)])
         out = build.rearranged(out, [*roles.rows, whole.feature], whole.dims)
         if selection is not None:
-            keep_index_check(tracer, selection.scatter)
+            keep_index_check(tracer, selection.node, selection.marks.scatter)
         return out
 
     build.replace(site.result, tracer.match(attempt))

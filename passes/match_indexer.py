@@ -10,6 +10,7 @@ from torch import fx
 
 from ..ir import IndexerTopk, RankSelection, op_class
 from ..ir.checks import FLOATS
+from ..ir.formats import FP8
 from ..ir.index_checks import CheckIndices
 from ..ir.reader import hiding_threshold
 from .analysis.access import Access, Axis, size_of
@@ -20,6 +21,7 @@ from .analysis.lineage import nearest_products
 from .analysis.materialise import Materialiser
 from .analysis.scores import emit_mask, parse_mask
 from .analysis.tracer import Tracer
+from .analysis.views import CASTS
 from .graph import Decline, Writes, arguments, descendants, is_pure, is_size, number, op_name, shape, value
 from .manager import Context
 
@@ -108,8 +110,9 @@ def _rewrite(tracer: Tracer, ranking: _Ranking) -> bool:
     inner_factor *= key_factor
     if inner_factor <= 0 or not ranking.largest:
         raise Decline("it ranks negated scores, or keeps the smallest")
-    if any(weight.varies_along(key) for weight in found.weights):
-        raise Decline("its weights depend on the key")
+    by_key = [weight for weight in found.weights if weight.varies_along(key)]
+    if any(not weight.axes <= keys.axes - set(product.summed) for weight in by_key):
+        raise Decline("its weights depend on the key, and on the query or the head as well")
     if {part.node for part in terms_of(scores.bias)} & {term.node, *descendants(term.node, is_pure)}:
         raise Decline("its scores are added to a tensor that is computed from them")
     if {keys.dtype, queries.dtype} - set(FLOATS):
@@ -128,8 +131,14 @@ def _rewrite(tracer: Tracer, ranking: _Ranking) -> bool:
     groups = [axis for axis in rows if axis in keys.axes], [axis for axis in rows if axis not in keys.axes]
     sizes = [size_of(group) for group in (*groups, found.heads)]
     weights = build.full(sizes, factor, dtype=working, device=value(keys.node).device)
-    for weight in found.weights:
+    for weight in (weight for weight in found.weights if weight not in by_key):
         weights = build.mul(weights, build.tensor(weight, *groups, found.heads, broadcast=True))
+    scales = [build.tensor(weight, groups[0], key) for weight in by_key]
+    scales = [
+        scale if value(scale).dtype in FLOATS and len(scales) == 1 else build.cast(scale, working) for scale in scales
+    ]
+    if working != torch.float64:
+        queries, keys = _before_widening(tracer, queries), _before_widening(tracer, keys)
     mask = emit_mask(build, scores, (*groups, ()), key)
     q = build.tensor(queries, *groups, found.heads, product.summed)
     selected = build.op(
@@ -139,6 +148,7 @@ def _rewrite(tracer: Tracer, ranking: _Ranking) -> bool:
         key_cache=build.tensor(keys, groups[0], key, product.summed),
         k=ranking.k,
         mask=mask,
+        scale_cache=functools.reduce(build.mul, scales) if scales else None,
     )
     others = None
     if mask is not None and (scores.bias or scores.unfilled or len(set(scores.fills)) > 1):
@@ -168,6 +178,14 @@ def _rewrite(tracer: Tracer, ranking: _Ranking) -> bool:
     for user, which in ranking.results.items():
         build.replace(user, laid_out[which])
     return True
+
+
+def _before_widening(tracer: Tracer, operand: Access) -> Access:
+    """The op reads e4m3 as it is."""
+    source = operand.node.all_input_nodes[0] if tracer.computed_by(operand) in CASTS else None
+    if source is None or (value(source).dtype, value(source).device) != (FP8, value(operand.node).device):
+        return operand
+    return tracer.look(Access(source, operand.index))
 
 
 def _weighted_relu(tracer: Tracer, access: Access, tried: set[fx.Node]) -> _WeightedRelu | None:

@@ -7,6 +7,7 @@ from torch import fx
 
 from ..ir import CacheSlots, IndexerTopk, KvUpdate, op_class
 from ..ir.checks import FLOATS
+from ..ir.formats import FP8
 from ..ir.op import named_arguments
 from ..ir.reader import Reader
 from ..ir.verifier import nodes_of
@@ -26,7 +27,9 @@ def split_cache_writes(graph: fx.Graph, context: Context) -> int:
     # Slots are read where the model computes its positions, so every write stays in place until all are placed.
     replaced = []
     for node, group in dict(_cache_writes(graph, writes)).items():
-        with context.attempt("cache write", node):
+        # Rows that the model has rounded to 8 bits itself need only a copy, which Inductor fuses with the rounding.
+        is_rounded = is_tensor(node) and value(node).dtype == FP8
+        with (context.fusing if is_rounded else context.attempt)("cache write", node):
             _add_update(node, group, writes)
             replaced.append(node)
     for node in replaced:
@@ -68,7 +71,7 @@ def _add_update(node: fx.Node, group: str, writes: Writes) -> None:
             free, tokens = [*axis, *free], [token for token in tokens if token not in axis]
             del addresses[dim]
     if not free or write.target.dtype not in FLOATS or write.rows.dtype not in FLOATS:
-        raise Decline("it does not write rows of floats")
+        raise Decline("it does not write rows of floats of 16 bits or more")
     if any(value(n).device != value(write.target.node).device for n in filter(is_tensor, node.all_input_nodes)):
         raise Decline("its rows or indices are on another device")
 

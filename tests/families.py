@@ -43,11 +43,14 @@ class Family(NamedTuple):
     indexers: int = 0
     vision: dict | None = None  # for a model that has no class for text alone
     dense_layers: int | None = None  # by default all without an indexer, and none with one
+    joined_layers: int = 0  # those with two kinds of key, of which one is read densely
 
     @property
     def ops(self):
         dense = self.layers * (not self.indexers) if self.dense_layers is None else self.dense_layers
-        return Counter(mla_attention=dense, sparse_attention=self.layers - dense, indexer_topk=self.indexers)
+        return Counter(
+            mla_attention=dense + self.joined_layers, sparse_attention=self.layers - dense, indexer_topk=self.indexers
+        )
 
 
 # By `model_type`.
@@ -112,7 +115,7 @@ RELATIVES = {
             compress_rates=dict(compressed_sparse_attention=2, heavily_compressed_attention=8),
             mlp_layer_types=["moe"] * 3, hc_mult=2, hc_sinkhorn_iters=2,
         ),
-        layers=3, indexers=1, dense_layers=3,
+        layers=3, indexers=1, dense_layers=2, joined_layers=2,
     ),
     "qwen4": Family(
         ONE_INDEXED | dict(hc_count=2, hc_lowrank=8, indexer_head_dim=32, indexer_budget=8, indexer_compress_ratio=2),

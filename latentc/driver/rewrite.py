@@ -12,7 +12,7 @@ from ..inspection.comparison import ComparedGraph, History
 from ..inspection.dumps import Dump, dumping
 from ..inspection.misses import Search
 from ..inspection.misses.flow import is_opaque
-from ..inspection.notes import notes_on
+from ..inspection.notes import note_recompiling, notes_on
 from ..inspection.report import Report, Rewrite
 from ..integrations.foreign_modules import foreign_products
 from ..ir import IndexerTopk, Moe, Op, bind, op_class
@@ -23,10 +23,11 @@ from ..passes import PIPELINE, Declined, assemble_cat, functionalise_locals, run
 from .options import Options
 from .retrace import example_inputs, needs_gradients, put_back, retrace
 
-# Every pattern is anchored at a call with one of these in its name. Other graphs are never rewritten.
+# Every pattern is anchored at a call with one of these in its name, or at a lookup. Other graphs are never rewritten.
 _ANCHORS = re.compile(
     r"softm(ax|in)|exp_?\b|scaled_dot_product_attention|topk|sort|grouped_mm|bmm|repeat_interleave|latentc", re.I
 )
+_LOOKUPS = re.compile(r"getitem|index_select")
 # A piece of a block that graph breaks have cut, or a block in another form, has one of these or a custom op.
 _PIECES = re.compile(r"expand|repeat|broadcast|einsum|matmul|relu|attention")
 Observer = Callable[[str, fx.Graph], None]
@@ -43,13 +44,14 @@ def rewrite(module: fx.GraphModule, options: Options) -> Report:
         if any(isinstance(value, torch.Tensor) for value in example_inputs(module)):
             _rewrite(module, options, report, dump, search)
         search.add_to(report)
+        note_recompiling(report)
     return report
 
 
 def _rewrite(module: fx.GraphModule, options: Options, report: Report, dump: Dump | None, search: Search) -> None:
     # What a pass from outside looks for or makes is not known, so it sees every graph, and its work is kept.
     extended = not set(options.passes) <= set(PIPELINE)
-    anchor = next((node for node in _calls(module) if extended or _ANCHORS.search(str(node.target))), None)
+    anchor = next((node for node in _calls(module) if extended or _is_anchor(node)), None)
     if anchor is None:
         _look_for_pieces(module, search)
         return
@@ -73,6 +75,22 @@ def _rewrite(module: fx.GraphModule, options: Options, report: Report, dump: Dum
     if options.compare:
         module.forward = ComparedGraph(module, history)
     put_back(traced, module)
+
+
+def _is_anchor(node: fx.Node) -> bool:
+    """Experts whose ids come from elsewhere show only as a lookup, by a tensor, in a stack of matrices."""
+    if _ANCHORS.search(str(node.target)):
+        return True
+    if not _LOOKUPS.search(str(node.target)):
+        return False
+    examples = [source.meta.get("example_value") for source in node.all_input_nodes]
+    if (
+        len(examples) != 2
+        or not isinstance(stack := examples[0], torch.Tensor)
+        or isinstance(examples[1], torch.SymInt)
+    ):
+        return False
+    return stack.ndim == 3 and stack.is_floating_point()
 
 
 def _look_for_pieces(module: fx.GraphModule, search: Search) -> None:

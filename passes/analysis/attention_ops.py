@@ -19,7 +19,7 @@ from .projection import Monomial, Projection, emit_applied, emit_bias
 from .repetition import without_repeats
 from .roles import Roles, is_compression, latent_roles
 from .scores import emit_mask
-from .selection import Selection
+from .selection import Selection, emit_indices
 from .softmax_attention import SoftmaxAttention
 
 
@@ -46,7 +46,7 @@ def emit_over_latent(
         raise Decline("its scale is 0, or its cache does not hold floats")
     if selection is None and not is_compression(tracer, writes, attention, latent, roles):
         raise Ordinary
-    if selection is not None and selection.indices.varies_along(roles.heads):
+    if selection is not None and not selection.axes.isdisjoint(roles.heads):
         raise BetterDense
 
     dtype = _working_dtype(build, [term for term in (content, latent.rope) if term], keys, values)
@@ -146,7 +146,7 @@ def emit_over_heads(build: Materialiser, attention: SoftmaxAttention, selection:
     if others or not {term.key.dtype, attention.value.dtype} <= set(FLOATS):
         raise Decline("its scores are a sum of several products, or its cache does not hold floats")
     stored = set(attention.rows) & (term.key.axes | attention.value.axes)
-    roles = Roles.of(attention.rows, stored & selection.indices.axes, stored - selection.indices.axes)
+    roles = Roles.of(attention.rows, stored & selection.axes, stored - selection.axes)
     operands: dict[str, Any] = {
         "q": _query(build, term, roles, _working_dtype(build, [term])),
         "q_rope": None,
@@ -182,9 +182,4 @@ def _attend(
         operands["sinks"] = sinks if value(sinks).dtype in FLOATS else build.cast(sinks, torch.float32)
     if selection is None:
         return build.op(MlaAttention, **operands)
-    indices = build.tensor(selection.indices, roles.batch, roles.queries, selection.place)
-    if selection.counts is not None:
-        indices = build.where(build.tensor(selection.counts, roles.batch, roles.queries, selection.place), indices, -1)
-    return build.op(
-        SparseAttention, indices=indices if selection.first == 0 else build.sub(indices, selection.first), **operands
-    )
+    return build.op(SparseAttention, indices=emit_indices(build, selection, roles.batch, roles.queries), **operands)

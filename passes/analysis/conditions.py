@@ -11,8 +11,10 @@ from ..graph import arguments
 from .access import Access
 from .arithmetic import MOST_STEPS, look_exactly
 from .constants import held_in
+from .marks import as_marks
 from .materialise import Group, Materialiser
 from .tracer import Tracer
+from .views import CASTS
 
 _LOGIC = ("not", "and", "or", "mul", "eq", "ne", "masked_fill")
 
@@ -65,10 +67,8 @@ def as_two_valued(tracer: Tracer, access: Access) -> tuple[float, Condition] | N
     name, other = tracer.computed_by(access), None
     if name in ("tril", "triu"):
         other = tracer.constant(Access(access.node.all_input_nodes[0], access.index))
-    elif name == "scatter" and "reduce" not in (given := arguments(access.node)):
-        written = given["value"] if "value" in given else tracer.whole(given["src"])[0]
-        if tracer.constant(written) == 0:
-            other = tracer.constant(Access(given["self"], access.index))
+    elif (marks := as_marks(tracer, access)) is not None:
+        other = marks.background if marks.foreground == 0 else None
     else:
         return _from_bool(tracer, access)
     return (other, Condition(access, False)) if other else None
@@ -90,6 +90,32 @@ def _from_bool(tracer: Tracer, access: Access) -> tuple[float, Condition] | None
         if name != "rsub" and first.dtype == torch.bool and other and math.isfinite(other):
             return (other, Condition(first, flips % 2 == 1)) if other == 1 or not flips else None
         break
+    return None
+
+
+def as_replaced(tracer: Tracer, access: Access) -> tuple[Access, Condition, float] | None:
+    """For a tensor that is another with one number in some places: the other, where it is kept, and the number."""
+    name = tracer.computed_by(access)
+    if name not in ("masked_fill", "where") or len(access.node.args) != 3:
+        return None
+    operands = [tracer.argument(access, argument) for argument in access.node.args]
+    test, chosen, other = operands if name == "where" else (*operands[1:], operands[0])
+    for kept, filled, truth in ((other, chosen, False), (chosen, other, True)):
+        if isinstance(kept, Access) and (fill := held_in(tracer.constant(filled), access.dtype)) is not None:
+            return kept, Condition(test, truth), fill
+    return None
+
+
+def as_zeroed(tracer: Tracer, access: Access) -> tuple[Access, Condition] | None:
+    """The same where the number is 0, which a product with a mask gives too."""
+    if (replaced := as_replaced(tracer, access)) is not None:
+        return replaced[:2] if replaced[2] == 0 else None
+    sides = [tracer.argument(access, side) for side in access.node.args] if tracer.computed_by(access) == "mul" else []
+    for kept, mask in (sides, sides[::-1]) if sides and all(isinstance(side, Access) for side in sides) else ():
+        if tracer.computed_by(mask := tracer.look(mask)) in CASTS:
+            mask = Access(mask.node.all_input_nodes[0], mask.index)
+        if mask.dtype == torch.bool and kept.dtype.is_floating_point:
+            return kept, Condition(mask)
     return None
 
 

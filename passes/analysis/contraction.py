@@ -118,10 +118,11 @@ def _by_equation(tracer: Tracer, access: Access, equation: str, operands: Sequen
 
 
 def summand(tracer: Tracer, access: Access) -> tuple[Access, tuple[Axis, ...]]:
-    """What a `sum` adds up, and over which axes."""
+    """What a `sum`, or another reduction, runs over, and along which axes."""
     given = arguments(access.node)
     source = given["self"]
-    dims = {dim % value(source).ndim for dim in given.get("dim") or range(value(source).ndim)}
+    listed = [given["dim"]] if isinstance(given.get("dim"), int) else given.get("dim")
+    dims = {dim % value(source).ndim for dim in listed or range(value(source).ndim)}
     kept = iter(index for dim, index in enumerate(access.index) if not (given.get("keepdim") and dim in dims))
     axes = {dim: tracer.axes(f"{access.node.name}:{dim}", shape(source)[dim]) for dim in sorted(dims)}
     index = tuple(Index.over(axes[dim]) if dim in dims else next(kept) for dim in range(value(source).ndim))

@@ -11,20 +11,21 @@ from ..builder import Builder
 from ..graph import arguments, number, op_name, shape
 from .access import Access
 from .conditions import Condition, conjuncts
+from .scatters import Scatter
 from .tracer import Tracer
 
 
-def keep_index_check(tracer: Tracer, scatter: fx.Node) -> None:
-    given = arguments(scatter)
-    indices, size = given["index"], shape(scatter)[given["dim"]]
+def keep_index_check(tracer: Tracer, node: fx.Node, scatter: Scatter) -> None:
+    indices, size = scatter.indices.node, scatter.size
+    if size is None or lies_within(tracer, tracer.whole(indices)[0], size):
+        return
     # The tensor whose shape an `expand_as` takes must not be kept alive by the check.
     while op_name(indices) in ("expand", "expand_as"):
         indices = indices.all_input_nodes[0]
     checks = (named_arguments(user) for user in indices.users if op_class(user) is CheckIndices)
-    if any(number(check["size"]) == size and not check.get("wrap") for check in checks) and tracer.is_stable(indices):
-        return
-    if not lies_within(tracer, tracer.whole(given["index"])[0], size):
-        Builder(scatter).op(CheckIndices, indices=indices, size=size)
+    is_checked = any(number(check["size"]) == size and (scatter.wrap or not check.get("wrap")) for check in checks)
+    if not (is_checked and tracer.is_stable(indices)):
+        Builder(node).op(CheckIndices, indices=indices, size=size, wrap=scatter.wrap)
 
 
 def lies_within(tracer: Tracer, access: Access, size: sympy.Expr) -> bool:

@@ -32,17 +32,30 @@ class IndexSolver:
         self.prover = Prover(fake_mode_of(graph).shape_env)
         self._refined: dict[Axis, tuple[sympy.Expr, sympy.Expr]] = {}
         self._refinable: set[Axis] = set()
+        self._can_restart = False
 
     def match(self, attempt: Callable[[], T]) -> T:
-        for _ in range(_MOST_ATTEMPTS):
-            with contextlib.suppress(_Restart):
-                return attempt()
+        self._can_restart = True
+        try:
+            for _ in range(_MOST_ATTEMPTS):
+                with contextlib.suppress(_Restart):
+                    return attempt()
+        finally:
+            self._can_restart = False
         raise Decline("its axes are merged and split in too many ways")
 
     def fix(self, sizes: Sequence[sympy.Expr]) -> None:
         """Holds `sizes` at their present values, by a guard."""
         if any([self.prover.fix(symbol) for size in sizes for symbol in size.free_symbols]):
             raise _Restart
+
+    def equate(self, a: sympy.Expr, b: sympy.Expr) -> bool:
+        """Whether two sizes are equal. During a match, symbols that are so now are held so, by a guard."""
+        if self.prover.equal(a, b):
+            return True
+        if self._can_restart and self.prover.hold_equal(a, b):
+            raise _Restart
+        return False
 
     def axes(self, label: str, size: sympy.Expr, refinable: bool = False) -> tuple[Axis, ...]:
         """The axes that span a dimension, outermost first: none for size 1, several if it is a merged one."""

@@ -89,7 +89,10 @@ def _why_not_projected(values: Access) -> Decline:
     # The tracer stops where pages are flattened into keys. Our own ops gather a cache's shards or decode its pages.
     gathered = op_name(source) in GATHERS or op_class(source)
     if gathered or name in CONCATENATIONS or name.endswith("_") or values.node.op == "placeholder":
-        return ExpandedCache("it gets expanded keys and values, from its cache or across a graph break, not the latent")
+        return ExpandedCache(
+            "it gets expanded keys and values, from its cache or across a graph break, not the latent; "
+            "cache the latent or, in place of a checkpoint's remote code, load it with latentc.from_pretrained"
+        )
     if name in VIEWS - {"getitem"} or name in CONTRACTIONS:
         return Decline(
             f"its values pass through a {name} that rounds them, reorders them or reads memory that changes later"

@@ -8,10 +8,12 @@ from torch import fx
 
 from ..builder import Builder
 from ..graph import Decline, shape
-from .access import ONE, Access, Axis, Index, ScaleFactor, size_of
+from .access import ONE, ZERO, Access, Axis, Index, ScaleFactor, size_of
 from .tracer import Tracer
 
 Group = Sequence[Axis]
+# How to view one dimension: the start and length to keep, then each factor's axis, size and start.
+_Plan = tuple[sympy.Expr, sympy.Expr, list[tuple[Axis | None, sympy.Expr, sympy.Expr]]]
 
 
 class Materialiser(Builder):
@@ -81,10 +83,16 @@ class Materialiser(Builder):
         node = self._permuted(node, [axes.index(axis) for group in wanted for axis in group])
         return self.reshaped(node, map(size_of, wanted))
 
-    def _plan(
-        self, index: Index, size: sympy.Expr
-    ) -> tuple[sympy.Expr, sympy.Expr, list[tuple[Axis | None, sympy.Expr, sympy.Expr]]] | None:
-        """How to view one dimension: the start and length to keep, then each factor's axis, size and start."""
+    def _plan(self, index: Index, size: sympy.Expr) -> _Plan | None:
+        """Where the offset is no multiple of the steps, the dimension is cut before it is split."""
+        reach = max((step * axis.size for axis, step in index.terms), key=self.tracer.prover.example, default=ONE)
+        for cut in (ZERO, index.offset, size - reach):
+            fits = cut == 0 or (self.tracer.prover.at_most(0, cut) and self.tracer.prover.at_most(cut, index.offset))
+            if fits and (plan := self._split(index.plus(-cut), size - cut)) is not None:
+                return plan[0] + cut, *plan[1:]
+        return None
+
+    def _split(self, index: Index, size: sympy.Expr) -> _Plan | None:
         prover = self.tracer.prover
         terms = sorted(index.terms, key=lambda term: prover.example(term[1]))
         if len(terms) <= 1 and all(step == 1 for _, step in terms):

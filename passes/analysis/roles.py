@@ -10,7 +10,7 @@ from .arithmetic import scaled
 from .biases import axes_of
 from .contraction import as_contraction
 from .latent import Latent
-from .lineage import projected_from
+from .lineage import origin, projected_from
 from .selection import Selection
 from .softmax_attention import SoftmaxAttention
 from .tracer import Tracer
@@ -43,7 +43,7 @@ def latent_roles(tracer: Tracer, attention: SoftmaxAttention, latent: Latent, se
         heads = _absorbed_heads(tracer, latent) & rows - batch or _unmasked_axis(attention, selection, batch)
     if selection is not None and latent.keys is None and latent.values is None:
         # The op has one selection for all heads, so heads that differ in theirs count as queries.
-        heads -= selection.indices.axes
+        heads -= selection.axes
     if batch & heads:
         raise Decline("its heads do not share one latent")
     return Roles.of(attention.rows, batch, heads)
@@ -58,7 +58,7 @@ def _absorbed_heads(tracer: Tracer, latent: Latent) -> set[Axis]:
 
 def _unmasked_axis(attention: SoftmaxAttention, selection: Selection | None, batch: set[Axis]) -> set[Axis]:
     hiding = [access for access, _ in attention.scores.conditions]
-    parts = (*hiding, attention.last_key, selection and selection.indices)
+    parts = (*hiding, attention.last_key, selection)
     taken = batch | axes_of(attention.scores.bias) | {axis for part in parts if part for axis in part.axes}
     free = [axis for axis in attention.rows if axis not in taken and axis.size.is_Integer]
     return set([axis for axis in free if attention.sink and axis in attention.sink.axes] or free[:1])
@@ -74,6 +74,8 @@ def is_compression(tracer: Tracer, writes: Writes, attention: SoftmaxAttention, 
     if _is_cached(writes, latent.rows, attention.key):
         return bool(roles.heads)
     if latent.keys is None or latent.values is None:
+        if op_name(latent.rows.node) in GATHERS:
+            return bool(roles.heads)
         has_weights = latent.keys or latent.values or _absorbed_heads(tracer, latent) & set(roles.heads)
         return bool(roles.heads and (has_weights or roles.queries)) and query is not latent.rows.node
     # Cross-attention to a narrow context has a matrix for keys and another for values, and no down-projection.
@@ -86,7 +88,11 @@ def _is_cached(writes: Writes, rows: Access, key: tuple[Axis, ...]) -> bool:
     """Whether `rows` are in or from an input that is written, or are an input with further keys joined to it."""
     if op_name(rows.node) in CONCATENATIONS:
         given = arguments(rows.node)
-        return not rows.index[given["dim"]].axes.isdisjoint(key) and _is_state(given["tensors"][0])
+        first = given["tensors"][0]
+        # A cache that grows may be joined to another in turn.
+        while op_name(origin(first)) in CONCATENATIONS:
+            first = arguments(origin(first))["tensors"][0]
+        return not rows.index[given["dim"]].axes.isdisjoint(key) and _is_state(first)
     held = rows.node.all_input_nodes[0] if op_name(rows.node) in GATHERS else rows.node
     return bool(writes.to(held)) and _is_state(held)
 

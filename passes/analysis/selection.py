@@ -1,78 +1,84 @@
-"""Recognises a mask that is scattered from indices."""
+"""Recognises a mask that marks listed keys."""
 
 import dataclasses
-import math
 from typing import NamedTuple
 
 import torch
 from torch import fx
 
-from ..graph import arguments, shape, value
 from .access import Access, Axis, Index
 from .arithmetic import look_exactly
-from .constants import held_in
+from .biases import terms_of
+from .conditions import Condition, emit_conditions
+from .index_ranges import lies_within
+from .marks import Marks, as_marks
+from .materialise import Group, Materialiser
 from .scores import Scores
 from .tracer import Tracer
+from .views import CASTS
 
 
 class Selection(NamedTuple):
-    """A key is visible only if it is among `indices - first`, at a place where `counts` is true."""
+    """A key is visible only if `marks` has it. `node` holds the marks."""
 
+    marks: Marks
     indices: Access
-    place: tuple[Axis, ...]
-    first: object
-    scatter: fx.Node
-    counts: Access | None = None
+    node: fx.Node
+
+    @property
+    def axes(self) -> set[Axis]:
+        return self.indices.axes | (self.marks.counts.axes if self.marks.counts else set())
 
 
 def take_selection(tracer: Tracer, scores: Scores, key: tuple[Axis, ...]) -> tuple[Selection, Scores] | None:
-    """The first scattered mask in `scores`, and `scores` without it."""
+    """The first such mask in `scores`, and `scores` without it."""
     for condition in scores.conditions:
-        found = _scattered(tracer, _tested_for_zero(tracer, condition.access), key)
-        if found and bool(found[1]) != condition.truth and bool(found[2]) == condition.truth:
+        access, truth = _tested_for_zero(tracer, condition)
+        marks = as_marks(tracer, access)
+        if marks is None or bool(marks.background) == truth or bool(marks.foreground) != truth:
+            continue
+        selection = Selection(marks, tracer.look(marks.scatter.indices), access.node)
+        if marks.scatter.position.terms == Index.over(key).terms and selection.axes.isdisjoint(key):
             rest = tuple(other for other in scores.conditions if other != condition)
-            return found[0], dataclasses.replace(scores, conditions=rest)
+            return selection, dataclasses.replace(scores, conditions=rest)
     return None
 
 
-def _tested_for_zero(tracer: Tracer, test: Access) -> Access:
-    """What is nonzero exactly where `test` is true."""
+def marks_that_select_nothing(tracer: Tracer, scores: Scores) -> set[fx.Node]:
+    """The masks in `scores` that mark the keys to hide, or that add to some keys' scores and leave the others."""
+    tests = (_tested_for_zero(tracer, condition) for condition in scores.conditions)
+    found = {
+        test.node for test, truth in tests if (marks := as_marks(tracer, test)) and bool(marks.background) == truth
+    }
+    for term in terms_of(scores.bias):
+        term = tracer.look(term)
+        term = tracer.look(tracer.argument(term, term.node.args[0])) if tracer.computed_by(term) in CASTS else term
+        if (marks := as_marks(tracer, term)) and marks.background >= 0:
+            found.add(term.node)
+    return found
+
+
+def _tested_for_zero(tracer: Tracer, condition: Condition) -> Condition:
+    """The same condition, on the numbers that a comparison with 0 has made a truth of."""
+    test, truth = condition
     name, inputs = tracer.computed_by(test), test.node.args
-    if test.dtype != torch.bool or name not in ("to", "ne", "gt"):
-        return test
+    if test.dtype != torch.bool or name not in (*CASTS, "ne", "eq", "gt"):
+        return condition
     tested = look_exactly(tracer, tracer.argument(test, inputs[0]))
-    if name == "to" or (name == "ne" and tracer.constant(tracer.argument(test, inputs[1])) == 0):
-        return tested
-    is_count = tracer.computed_by(tested) == "scatter_add"
-    return tested if name == "gt" and is_count and tracer.constant(tracer.argument(test, inputs[1])) == 0 else test
+    if name not in CASTS and tracer.constant(tracer.argument(test, inputs[1])) != 0:
+        return condition
+    if name == "gt" and not ((marks := as_marks(tracer, tested)) and marks.background >= 0 and marks.foreground >= 0):
+        return condition
+    return Condition(tested, truth != (name == "eq"))
 
 
-def _scattered(tracer: Tracer, access: Access, key: tuple[Axis, ...]) -> tuple[Selection, float, float] | None:
-    """The indices, the value away from them and the value at them. A count is given as infinite."""
-    name = tracer.computed_by(access)
-    if name not in ("scatter", "scatter_add"):
-        return None
-    given = arguments(access.node)
-    dim, indices = given["dim"] % len(access.index), given["index"]
-    sizes = enumerate(zip(shape(indices), shape(access.node), strict=True))
-    if (
-        "reduce" in given
-        or access.index[dim].terms != Index.over(key).terms
-        or access.at(dim, Index()).varies_along(key)
-        or not all(d == dim or tracer.prover.equal(a, b) for d, (a, b) in sizes)
-    ):
-        return None
-    place = tracer.axes("place", shape(indices)[dim])
-    listed = Access(indices, access.index).at(dim, Index.over(place))
-    selection = Selection(tracer.look(listed), place, access.index[dim].offset, access.node)
-    written = given["value"] if "value" in given else look_exactly(tracer, Access(given["src"], listed.index))
-    background = tracer.constant(Access(given["self"], access.index))
-    foreground = held_in(tracer.constant(written), access.dtype)
-    if name == "scatter":
-        return None if background is None or foreground is None else (selection, background, foreground)
-    # Narrow counts could wrap round to 0.
-    if background != 0 or access.dtype.itemsize < 4:
-        return None
-    if tracer.computed_by(written) == "to" and value(flags := written.node.all_input_nodes[0]).dtype == torch.bool:
-        return selection._replace(counts=Access(flags, written.index)), 0, math.inf
-    return (selection, 0, math.inf) if foreground == 1 else None
+def emit_indices(build: Materialiser, selection: Selection, *rows: Group) -> fx.Node:
+    """The selected keys of each of `rows`. A place that selects none is negative."""
+    marks, scatter = selection.marks, selection.marks.scatter
+    indices = build.tensor(selection.indices, *rows, scatter.place)
+    if scatter.wrap and not lies_within(build.tracer, selection.indices, scatter.size):
+        indices = build.where(build.lt(indices, 0), build.add(indices, scatter.size), indices)
+    if marks.counts is not None:
+        counts = emit_conditions(build, [Condition(marks.counts, marks.counts_if)], *rows, scatter.place)
+        indices = build.where(counts, indices, -1)
+    return indices if scatter.position.offset == 0 else build.sub(indices, scatter.position.offset)

@@ -10,7 +10,7 @@ from torch import fx
 from ..graph import Decline, arguments, descendants, number, only_feeds, op_name, shape, value
 from .access import Access, Axis, Index, size_of
 from .arithmetic import look_exactly
-from .conditions import Condition, conjuncts
+from .conditions import Condition, as_zeroed, conjuncts
 from .contraction import CONTRACTIONS, Contraction, as_contraction
 from .scores import Product, Scores, parse_mask, parse_scores
 from .tracer import Tracer
@@ -34,6 +34,8 @@ class SoftmaxAttention:
     last_key: Index | None = None  # SDPA's is_causal
     sink: Access | None = None
     not_zeroed: tuple[Condition, ...] = ()  # where the weights are kept after the softmax
+    rows_kept: tuple[Condition, ...] = ()  # the same, for conditions that hold for a whole row or not at all
+    clears_nan: bool = False
 
     @property
     def rows(self) -> list[Axis]:
@@ -57,7 +59,13 @@ class Site:
 
 
 def _carries_weights(node: fx.Node) -> bool:
-    return op_name(node) in VIEWS or op_name(node) in ("mul", "masked_fill", "nan_to_num")
+    return (
+        op_name(node) in VIEWS or op_name(node) in ("mul", "masked_fill", "where", "nan_to_num") or _adds_a_number(node)
+    )
+
+
+def _adds_a_number(node: fx.Node) -> bool:
+    return op_name(node) in ("add", "sub", "div") and len(node.all_input_nodes) == 1
 
 
 def find_sites(graph: fx.Graph) -> Iterator[Site]:
@@ -117,7 +125,7 @@ def _from_softmax(tracer: Tracer, site: Site) -> SoftmaxAttention:
         raise Decline("its softmax weights are changed, by dropout or otherwise, before they meet the values")
     if not only_feeds(site.softmax, site.result):
         raise Decline("its softmax weights are used elsewhere too, as with output_attentions=True")
-    weights, kept, values = found
+    weights, zeroing, clears_nan, values = found
     if not tracer.computed_by(weights):
         raise Decline("its scores or weights are overwritten before they meet the values")
 
@@ -138,31 +146,33 @@ def _from_softmax(tracer: Tracer, site: Site) -> SoftmaxAttention:
         logits = logits.substitute({every[0]: along})
     feature = tuple(axis for group in dims for axis in group if axis not in weights.axes)
     scores = parse_scores(tracer, logits, key)
+    rows_kept = tuple(condition for condition in zeroing if key and not condition.access.varies_along(key))
+    kept = tuple(condition for condition in zeroing if condition not in rows_kept)
     if any(condition not in scores.conditions for condition in kept):
         raise Decline("its softmax weights are zeroed at keys that the softmax has counted")
-    return SoftmaxAttention(dims, key, feature, scores, values, sink=sink, not_zeroed=tuple(kept))
+    return SoftmaxAttention(dims, key, feature, scores, values, None, sink, kept, rows_kept, clears_nan)
 
 
-def _before_zeroing(tracer: Tracer, weights: Access) -> tuple[Access, list[Condition]]:
-    """Models zero the weights of hidden keys once more, for rows that see none. Also gives where they are kept."""
-    if tracer.computed_by(weights) == "masked_fill":
-        inner, test, fill = (tracer.argument(weights, argument) for argument in weights.node.args)
-        if tracer.constant(fill) == 0:
-            return tracer.look(inner), list(conjuncts(tracer, Condition(test, False)))
-    return weights, []
+def _before_zeroing(tracer: Tracer, weights: Access) -> tuple[Access, list[Condition], bool]:
+    """Models zero the weights of rows that see no key. Also gives where they are kept, and whether NaN is zeroed."""
+    if tracer.computed_by(weights) == "nan_to_num" and not arguments(weights.node)["nan"]:
+        return tracer.look(tracer.argument(weights, weights.node.args[0])), [], True
+    if (zeroed := as_zeroed(tracer, weights)) is not None:
+        return tracer.look(zeroed[0]), list(conjuncts(tracer, zeroed[1])), False
+    return weights, [], False
 
 
 def _without_shift(tracer: Tracer, logits: Access, along: tuple[Axis, ...]) -> Access:
     """Subtracting a row's maximum, or the like, does not change a softmax. Any other number might drown the scores."""
     shifted = tracer.look(logits)
-    if tracer.computed_by(shifted) != "sub" or arguments(shifted.node)["alpha"] != 1:
+    if tracer.computed_by(shifted) not in ("sub", "add") or arguments(shifted.node)["alpha"] != 1:
         return logits
     kept, shift = (tracer.argument(shifted, argument) for argument in shifted.node.args[:2])
     if not isinstance(kept, Access):
         return logits
     if (constant := tracer.constant(shift)) is not None:
         return kept if abs(constant) <= _MOST_SHIFT else logits
-    if not isinstance(shift, Access) or tracer.look(shift).varies_along(along):
+    if op_name(shifted.node) == "add" or not isinstance(shift, Access) or tracer.look(shift).varies_along(along):
         return logits
     return kept if shift.node in descendants(tracer.look(kept).node, lambda node: node < shift.node) else logits
 

@@ -1,4 +1,4 @@
-"""Follows an access back through views, copies, casts and concatenations, as far as that is provably safe."""
+"""Follows an access back through views, copies, casts, concatenations and `+ 0`, as far as is provably safe."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -18,6 +18,9 @@ from .views import CONCATENATIONS, inputs_of_cat, step_back
 _MOST_STEPS = 32
 # A step through an index traces each of its index tensors, which may be indexed in turn.
 _MOST_NESTING = 2
+# The second argument with which an op gives back its first.
+_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "true_divide": 1, "pow": 1}
+_CONSTANTS = ("zeros", "ones", "full", "scalar_tensor", "lift_fresh_copy")
 
 
 class Tracer(IndexSolver):
@@ -76,7 +79,10 @@ class Tracer(IndexSolver):
             return None
         self._nesting += 1
         try:
-            source = self._through_index(access) if op_name(access.node) == "index" else step_back(self, access)
+            if (name := op_name(access.node)) in _NEUTRAL:
+                source = self._through_identity(access, _NEUTRAL[name])
+            else:
+                source = self._through_index(access) if name == "index" else step_back(self, access)
         finally:
             self._nesting -= 1
         return source if source is not None and self._holds_the_same(access.node, source.node) else None
@@ -88,6 +94,19 @@ class Tracer(IndexSolver):
             return True
         # An anchor that writes would overwrite the source of a copy while it reads it.
         return not self.in_place and self.is_stable(node) and self.anchor not in self._writes.declared_to(source)
+
+    def _through_identity(self, access: Access, neutral: int) -> Access | None:
+        node = access.node
+        if node.kwargs or len(node.args) != 2:
+            return None
+        for kept, other in (node.args, node.args[::-1]) if op_name(node) in ("add", "mul") else (node.args,):
+            # Asking for the value of any other tensor would make every step a search.
+            name = op_name(other).removeprefix("new_").removesuffix("_like") if isinstance(other, fx.Node) else None
+            if name in (None, *_CONSTANTS) and isinstance(kept, fx.Node) and is_tensor(kept):
+                is_alike = (value(kept).dtype, value(kept).device) == (access.dtype, value(node).device)
+                if is_alike and self.constant(self.argument(access, other)) == neutral:
+                    return self.operand(access.index, kept)
+        return None
 
     def _through_index(self, access: Access) -> Access | None:
         """Indexing every dimension by a range, as mask builders do, only rearranges."""

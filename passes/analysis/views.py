@@ -19,12 +19,16 @@ RESHAPES = frozenset({
 COPIES = frozenset(
     {"alias", "detach", "contiguous", "clone", "dropout", "to", "_to_copy", "type_as", "lift_fresh_copy"}
 )
+CASTS = frozenset({"to", "_to_copy", "type_as"})
 BROADCASTS = frozenset({"expand", "expand_as", "broadcast_to", "repeat", "tile"})
 TRANSPOSES = frozenset({"transpose", "swapaxes", "swapdims", "permute", "t", "numpy_T", "mT", "movedim", "moveaxis"})
 SPLITS = frozenset({"split", "split_with_sizes", "chunk", "tensor_split", "unbind"})
 SLICES = frozenset({"slice", "narrow", "select"})
 CONCATENATIONS = frozenset({"cat", "concat", "concatenate"})
 GATHERS = frozenset({"index", "index_select", "embedding", "gather", "take_along_dim"})
+SCATTERS = frozenset({
+    "scatter", "scatter_add", "scatter_reduce", "index_put", "index_copy", "index_add", "index_fill", "index_reduce",
+})  # fmt: skip
 PADS = frozenset({"pad", "constant_pad_nd"})
 VIEWS = RESHAPES | COPIES | BROADCASTS | TRANSPOSES | SPLITS | SLICES | {"getitem"}
 
@@ -93,12 +97,20 @@ def _through_copy(solver: IndexSolver, access: Access, source: fx.Node) -> Acces
 
 
 def _through_broadcast(solver: IndexSolver, access: Access, source: fx.Node) -> Access | None:
-    sizes = zip(reversed(shape(source)), reversed(shape(access.node)), strict=False)
-    return solver.operand(access.index, source) if all(a == 1 or solver.prover.equal(a, b) for a, b in sizes) else None
+    found = solver.operand(access.index, source)
+    for dim, size in enumerate(shape(source), -len(shape(source))):
+        if size != 1 and not solver.prover.equal(size, shape(access.node)[dim]):
+            # The dimension is tiled.
+            if size == 0 or (parts := solver.divide(found.index[dim], size)) is None:
+                return None
+            found = found.at(dim, parts[1])
+    return found
 
 
 def _through_interleaving(solver: IndexSolver, access: Access, source: fx.Node) -> Access | None:
     given = arguments(access.node)
+    if given.get("dim") is None and value(source).ndim == 1:
+        given["dim"] = 0
     if given.get("dim") is None or is_tensor(given["repeats"]):
         return None
     if shape(source)[given["dim"]] == 1:

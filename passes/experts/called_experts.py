@@ -7,14 +7,16 @@ from ...ir.op import named_arguments
 from ..analysis.access import Access, Index
 from ..analysis.tracer import Tracer
 from ..graph import Decline, shape
+from .counts import Beyond
 from .mlps import Mlp
 
 
 class CalledExperts:
     """Answers what `RoutedExperts` does, from the op's arguments."""
 
-    is_sorted = True  # the op skips a negative id already
-    spent = ()
+    beyond, wraps = Beyond.SKIPPED, False  # the op skips an id that names no expert already
+    spent = further_weights = ()
+    factor = 1.0
 
     def __init__(self, tracer: Tracer, call: fx.Node) -> None:
         op, given = bind(call), named_arguments(call)

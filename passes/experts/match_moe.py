@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import fx
 
 from ...ir import Moe, op_class
@@ -14,14 +15,17 @@ from ...ir.index_checks import CheckIndices
 from ...ir.op import named_arguments
 from ...ir.reductions import collective, reduction_after, summing_group
 from ...ir.verifier import leaves_sum_to_caller, nodes_of
-from ..analysis.access import Access, size_of
+from ..analysis.access import Access, ScaleFactor, size_of
 from ..analysis.materialise import Materialiser
 from ..analysis.packed_views import packed_view
 from ..analysis.tracer import Tracer
-from ..analysis.views import COPIES, RESHAPES
+from ..analysis.views import COPIES, RESHAPES, SCATTERS
+from ..builder import Builder
 from ..graph import Decline, Writes, is_pure, is_size, is_tensor, op_name, remove_dead_code, shape, storages, value
 from ..manager import Context, Declined
 from .called_experts import CalledExperts
+from .candidates import combinations
+from .counts import Beyond
 from .layers import NotExperts, RoutedExperts, is_grouped_product
 from .mlps import Axes, Mlp, parse_shared
 from .routing import Routing, routers_choice
@@ -41,32 +45,52 @@ class _Tail:
 def match_moe(graph: fx.Graph, context: Context) -> int:
     matches = 0
     writes, declined_before = Writes(graph), len(context.declined)
-    for total in [node for node in graph.nodes if op_name(node) == "sum" and value(node).dtype in FLOATS]:
-        if total.users:
-            with context.attempt("experts", total), contextlib.suppress(NotExperts):
-                _rewrite(total, writes)
-                matches += 1
+    judged = set()
+    for total, product in combinations(graph).items():
+        if product not in judged and total.users:
+            with contextlib.suppress(NotExperts):
+                with context.attempt("experts", total):
+                    _rewrite(total, writes, value(product).dtype)
+                    matches += 1
+                judged.add(product)
     for call in filter(leaves_sum_to_caller, nodes_of(graph, Moe)):
         # It runs as an op in any case, so nothing is reported.
         for tail in reversed(list(_tails(call))[1:]):
             if tail.shared is None or named_arguments(call).get("shared_gate_weight") is None:
                 with contextlib.suppress(Decline):
-                    _replace(call, tail, writes)
+                    _replace(call, tail, writes, value(call).dtype)
                     matches += 1
                     break
     left = next(filter(is_grouped_product, graph.nodes), None)
     if left is not None and len(context.declined) == declined_before:
-        reason = "their products do not go straight into a weighted sum by token; a bias or a norm may lie between"
+        reason = (
+            "their products do not go straight from a sort into a weighted sum by token; "
+            "a bias, a norm or a graph break, as from bincount, may lie between"
+        )
         context.declined.append(Declined.at(left, "experts", reason))
     return matches
 
 
-def _rewrite(total: fx.Node, writes: Writes) -> None:
+def _rewrite(total: fx.Node, writes: Writes, products: torch.dtype) -> None:
+    """`products` is the type in which the model multiplies."""
+    rounding = min(products, value(total).dtype, key=lambda dtype: dtype.itemsize)
+    tracer = Tracer(total, writes, rounding)
+    if op_name(total) in SCATTERS and tracer.constant(RoutedExperts(tracer, total).base) != 0:
+        total = _added_apart(total)
     shortest, *longer = _tails(total)
     for tail in reversed(longer):
         with contextlib.suppress(Decline):
-            return _replace(total, tail, writes)
-    _replace(total, shortest, writes)
+            return _replace(total, tail, writes, products)
+    _replace(total, shortest, writes, products)
+
+
+def _added_apart(total: fx.Node) -> fx.Node:
+    """Rows that are added to another result, such as a shared expert's, are added to zeros first."""
+    build, base = Builder(total), total.all_input_nodes[0]
+    routed = build.call(total.target, build.zeros_like(base), *total.args[1:], **total.kwargs)
+    build.replace(total, build.add(routed, base))
+    total.graph.erase_node(total)
+    return routed
 
 
 def _tails(total: fx.Node) -> Iterator[_Tail]:
@@ -125,9 +149,11 @@ def _other_term(addition: fx.Node, term: fx.Node) -> fx.Node | None:
     return terms[terms[0] is term] if shape(terms[0]) == shape(terms[1]) else None
 
 
-def _replace(total: fx.Node, tail: _Tail, writes: Writes) -> None:
+def _replace(total: fx.Node, tail: _Tail, writes: Writes, products: torch.dtype) -> None:
     dtype = _working_dtype(total, tail)
-    build = Materialiser(Tracer(tail.end, writes, rounding=dtype))
+    if products.itemsize > dtype.itemsize:
+        raise Decline(f"their result is rounded to {dtype}")
+    build = Materialiser(Tracer(tail.end, writes, rounding=products))
     routed = CalledExperts(build.tracer, total) if op_class(total) else RoutedExperts(build.tracer, total)
     if reduction_after(tail.end) is not None:
         raise Decline("their result is summed across ranks in a way that the op cannot take over")
@@ -139,8 +165,6 @@ def _replace(total: fx.Node, tail: _Tail, writes: Writes) -> None:
             {"activation": routed.mlp.activation, "limit": routed.mlp.limit},
             value(matrices["gate_weight"]).dtype,
         )
-    if working.itemsize > dtype.itemsize:
-        raise Decline(f"their result is rounded to {dtype}")
     if tail.shared is not None:
         if operands.get("products") == "fp8":
             raise Decline("the op would round the other term's rows too")
@@ -159,7 +183,7 @@ def _replace(total: fx.Node, tail: _Tail, writes: Writes) -> None:
     out = build.op(Moe, **operands)
     out.meta["stack_trace"] = total.meta.get("stack_trace")
     build.replace(tail.end, build.reshaped(out, shape(tail.end)))
-    if isinstance(routed, RoutedExperts) and not routed.is_sorted and not proved:
+    if routed.beyond is Beyond.REJECTED and not proved:
         # The op would skip an id that names no expert, whereas looking up its weights is an error.
         before = Materialiser(Tracer(out, writes))
         ids, experts = before.tensor(routed.ids, routed.tokens, routed.slots), size_of(routed.experts)
@@ -198,17 +222,23 @@ def _routing(build: Materialiser, routed: RoutedExperts | CalledExperts, tail: _
     choice = None
     if group := tail.routed_group or tail.shared_group:
         sharding = "partial" if tail.routed_group else "replicated"
-        if tail.routed_group and experts.is_Integer:
+        # A further weight might be this rank's own.
+        if tail.routed_group and experts.is_Integer and not routed.further_weights:
             ranks = expect_group(group)
-            choice = routers_choice(build.tracer, local, int(experts), ranks.rank(), ranks.size(), not routed.is_sorted)
+            looked_up = routed.beyond is not Beyond.SKIPPED
+            choice = routers_choice(build.tracer, local, int(experts), ranks.rank(), ranks.size(), looked_up)
         operands = {"group": group, "sharding": "experts" if choice else sharding}
         operands["shared_partial"] = tail.shared_group is not None
     if choice is None and experts.is_Integer:
         choice = routers_choice(build.tracer, local, int(experts))
     ids, weights = (build.tensor(part, routed.tokens, routed.slots) for part in choice or local)
-    if value(weights).dtype not in FLOATS:
-        raise Decline("their routing weights are not floats")
-    if choice is None and not routed.is_sorted:
+    if routed.further_weights or routed.factor != 1 or value(weights).dtype not in FLOATS:
+        weights = build.cast(weights, torch.promote_types(value(build.anchor).dtype, torch.float32))
+        further = [ScaleFactor(weight) for weight in routed.further_weights]
+        weights = build.scaled_by(weights, routed.factor, further, routed.tokens, routed.slots)
+    if choice is None and routed.beyond is Beyond.LAST:
+        ids = build.where(build.eq(ids, experts), build.sub(ids, 1), ids)
+    if choice is None and routed.wraps:
         # Indexing counts a negative id from the end, whereas the op would skip it.
         ids = build.where(build.lt(ids, 0), build.add(ids, experts), ids)
     return operands | {"expert_ids": ids, "expert_weights": weights}, choice is not None

@@ -15,6 +15,7 @@ from ...ir.formula import Call, Columns, Formula, Term, width_of
 from ..analysis.access import Access, Axis, Index
 from ..analysis.constants import held_in
 from ..analysis.index_ranges import keep_index_check
+from ..analysis.scatters import parse_scatter
 from ..analysis.tracer import Tracer
 from ..analysis.views import CONCATENATIONS, RESHAPES
 from ..graph import Decline, arguments, is_tensor, only_feeds, shape, value
@@ -166,9 +167,10 @@ class RowReader:
             return _call("where", *(operand(given[side]) for side in ("condition", "self", "other")))
         if name == "scatter_add" and shape(node) and shape(node)[given["dim"]] == 1:
             # With one place to go, 0 is the only valid index.
-            if not shape(given["index"]) == shape(given["src"]) == shape(node):
+            scatter = parse_scatter(self.tracer, access)
+            if scatter is None or not shape(given["index"]) == shape(given["src"]) == shape(node):
                 return None
-            keep_index_check(self.tracer, node)
+            keep_index_check(self.tracer, node, scatter)
             return _call("add", operand(given["self"]), operand(given["src"]))
         if name in ("mean", "sum") and len(given.get("dim") or ()) == 1 and given.get("dtype") is None:
             return self._reduction(access, name, given)

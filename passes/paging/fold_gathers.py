@@ -19,14 +19,14 @@ from ...ir.reader import Reader
 from ...ir.unused_rows import ZeroUnused
 from ...ir.verifier import nodes_of
 from ..analysis.access import Access, Axis, Index, size_of
+from ..analysis.gathers import Gather, parse_gather, row_numbers
 from ..analysis.materialise import Materialiser
 from ..analysis.tracer import Tracer
 from ..graph import Decline, Writes, aten, maker, shape, storages, value
 from ..manager import Context
-from .gathers import Gather, parse_gather, row_numbers
 from .separate_addresses import indexers_own
 
-_CACHES = ("latent_cache", "key_cache", "rope_cache", "value_cache")
+_CACHES = ("latent_cache", "key_cache", "rope_cache", "value_cache", "scale_cache")
 
 
 @dataclass

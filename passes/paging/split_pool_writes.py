@@ -19,12 +19,12 @@ from ...ir.reader import Reader
 from ...ir.verifier import nodes_of
 from ..analysis.access import Access, Axis, Index, size_of
 from ..analysis.cache_writes import parse_write
+from ..analysis.gathers import Gather, parse_gather, row_numbers
 from ..analysis.materialise import Materialiser
 from ..analysis.tracer import Tracer
 from ..graph import Decline, Writes, aliases, is_pure, is_size, maker, number, op_name, shape, storages, value
 from ..manager import Context
 from ..split_cache_writes import CACHE_ARGUMENTS, split_cache_writes
-from .gathers import Gather, parse_gather, row_numbers
 
 
 @dataclass

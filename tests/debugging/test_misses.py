@@ -220,9 +220,9 @@ def unrolled(x, ids, shares, *stacks):
     return sum(weight * mlp(x, *(stack[expert] for stack in stacks)) for expert, weight in enumerate(weights))
 
 
-def by_einsum(x, ids, shares, gate, up, down):
+def with_a_bias(x, ids, shares, gate, up, down):
     inner = F.silu(torch.einsum("td,tkwd->tkw", x, gate[ids])) * torch.einsum("td,tkwd->tkw", x, up[ids])
-    return torch.einsum("tkd,tk->td", torch.einsum("tkw,tkdw->tkd", inner, down[ids]), shares)
+    return ((torch.einsum("tkw,tkdw->tkd", inner, down[ids]) + down[:, :, 0][ids]) * shares[..., None]).sum(1)
 
 
 def routed(experts, chosen=whole):
@@ -248,7 +248,7 @@ def in_a_loop(x, router, gate, up, down):
         (routed(experts_kernel), "elsewhere.experts, which the passes cannot see into"),
         (routed(experts_kernel, chosen=cut), "elsewhere.experts, which the passes cannot see into"),
         (routed(unrolled), "one by one, in a Python loop"),
-        (routed(by_einsum), "not spelt as the passes know them"),
+        (routed(with_a_bias), "not one gated MLP between a gather and a weighted sum"),
         (in_a_loop, "a graph break in a loop of in_a_loop"),
     ],
 )

@@ -12,6 +12,7 @@ from tests.generated.program import CAP, SCALE
 from tests.generated.projections import head_weights, join, per_head, project
 from tests.generated.scales import cancelled, constant, restored, times_constant
 from tests.generated.selections import gathered, selected
+from tests.generated.softmaxes import normalised, ramp
 
 
 def attention(p, t, also_returned):
@@ -19,6 +20,7 @@ def attention(p, t, also_returned):
     latent, rope = cached_parts(p, t, new, also_returned)
     if p.miss == "rope of other keys" and p.rope:
         rope = rope.roll(1, 1)
+    latent, rope = masks.rejoined(p, latent, 1), masks.rejoined(p, rope, 1)
     if p.selection == "gathered":
         # Each query is a sequence of its own.
         q, latent, rope = q.flatten(0, 1)[:, None], gathered(p, t, latent), gathered(p, t, rope) if p.rope else None
@@ -61,6 +63,8 @@ def _masks(p, t, also_returned):
     visible, additive = masks.visible_keys(p, t)
     if p.selection != "none":
         visible, additive = selected(p, t, visible, also_returned)
+    else:
+        visible, additive = (masks.rejoined(p, mask, -1, is_mask=True) for mask in (visible, additive))
     additive = None if additive is None else additive[:, None]
     if p.alibi and p.selection == "none":
         keys, queries = masks.positions(p, t)
@@ -145,16 +149,12 @@ def _spelt_out(p, t, pairs, values, visible, additive, also_returned):
     if p.miss == "mask changed after use":
         t["visible"].fill_(True)
         t["additive"].zero_()
-    weights = _normalised(p, t, scores, visible)
+    weights, divisor = normalised(p, t, scores, visible)
     if p.miss == "weights returned":
         also_returned.append(weights)
     if p.form == "one einsum":
         return torch.einsum("bhqs,bsc,hvc->bqhv", weights, values[:, 0], head_weights(p, t)[1])
-    return _product(p, weights, values)
-
-
-def _ramp(p, end, scores):
-    return torch.linspace(0, end, scores.shape[-1], dtype=p.dtype)
+    return _product(p, weights, values) if divisor is None else _product(p, weights, values) / divisor
 
 
 def _scaled(p, t, scores):
@@ -170,7 +170,7 @@ def _scaled(p, t, scores):
     if p.miss == "squared scores":
         scores = scores * scores * 0.1
     elif p.miss == "scores scaled by key":
-        scores = scores * _ramp(p, 1, scores)
+        scores = scores * ramp(p, 1, scores)
     elif p.miss == "negated scores":
         scores = -scores
     return CAP * torch.tanh(scores / CAP) if p.cap else scores
@@ -189,27 +189,3 @@ def _masked(p, t, scores, visible, additive):
     if p.miss == "cap after mask":
         return scores.tanh()
     return scores / t["temperature"] if p.miss == "scale after mask" else scores
-
-
-def _normalised(p, t, scores, visible):
-    dim = {"softmax over queries": -2, "softmax over heads": 1}.get(p.miss, -1)
-    if p.sink:
-        scores = torch.cat([scores, t["per_head"][:, None, None].expand(*scores.shape[:-1], 1)], -1)
-    if p.miss == "shift by key":
-        scores = scores - _ramp(p, 2, scores)
-    if p.softmax == "exp" or p.miss == "normalised over another axis":
-        powers = (scores - scores.max(dim, keepdim=True).values).exp()
-        weights = powers / powers.sum(1 if p.miss == "normalised over another axis" else dim, keepdim=True)
-    elif p.softmax == "logsumexp":
-        weights = torch.exp(scores - scores.logsumexp(dim).unsqueeze(dim))
-    elif p.softmax == "log_softmax":
-        weights = scores.log_softmax(dim).exp()
-    else:
-        wider = torch.float32 if p.dtype.itemsize == 2 else torch.float64
-        weights = F.softmax(scores, dim, dtype=wider if p.softmax == "wider" else None).to(p.dtype)
-    weights = weights[..., :-1] if p.sink else weights
-    if p.softmax == "zeroed again" and visible is not None and p.hiding != "subtract":
-        weights = weights.masked_fill(~visible, 0)
-    if p.miss == "weights zeroed":
-        return weights.masked_fill(torch.arange(weights.shape[-1]) == 0, 0)
-    return weights * _ramp(p, 1, weights) if p.miss == "weights scaled by key" else weights

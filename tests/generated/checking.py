@@ -78,10 +78,11 @@ def _must_lower(p):
     if p.kinds or p.second_layer:
         return False
     if p.subject != "attention":
-        return p.expert_core in ("bmm", "fused") if p.subject == "experts" else p.selection in RANKED
+        overflows = p.combination == "weighted first" and p.precision == "float16"
+        return not overflows if p.subject == "experts" else p.selection in RANKED
     is_recognisable = p.rope or (p.heads > 1 and p.write in IN_PLACE)
     has_key_bias = p.projection in ("bias", "addmm") and p.form in EXPANDED
-    return is_recognisable and not (has_key_bias and not p.uses_sdpa and (p.cap or p.sink))
+    return is_recognisable and not (has_key_bias and not p.uses_sdpa and (p.cap or p.sink or p.softmax == "floored"))
 
 
 def _expect_lowered(p, compiled, ops):

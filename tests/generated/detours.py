@@ -48,6 +48,14 @@ DETOURS = {
         lambda x: torch.sub(torch.zeros_like(x), x, alpha=-1),
         lambda x: (x - x) * 1e4 + x,
     ),
+    "unchanged": Detour(
+        lambda x: x.ndim > 0 and x.dtype != torch.bool,
+        lambda x: x + 0,
+        lambda x: 1 * x,
+        lambda x: x - torch.zeros_like(x),
+        lambda x: x.new_zeros(1) - x,
+        lambda x: x.pow(1),
+    ),
     "rounded": Detour(
         _is_float,
         lambda x: x.to(torch.float16).to(x.dtype),

@@ -50,6 +50,13 @@ def _within_bound(p, t, keys, queries):
     return keys + bound > queries if p.bound_form == "shifted keys" else ~(keys - queries < -bound)
 
 
+def rejoined(p, tensor, dim, is_mask=False):
+    cut = p.cut + (is_mask and p.parted == "elsewhere")
+    if tensor is None or not p.cut or tensor.shape[dim] != p.keys:
+        return tensor
+    return torch.cat([part.clone() for part in tensor.split([cut, p.keys - cut], dim)], dim)
+
+
 def penalised(p, t, scores, penalty, heads=False):
     """`scores`, which may be None, with `penalty` at the keys that are not preferred."""
 
@@ -92,6 +99,9 @@ def hidden(p, scores, visible):
         return torch.where(visible, scores, fill)
     if p.hiding == "add":
         scores += torch.zeros(visible.shape, dtype=p.dtype).masked_fill(~visible, fill)
+        return scores
+    if p.hiding == "assign":
+        scores[~visible.expand(scores.shape)] = fill
         return scores
     if p.hiding == "subtract":
         return scores - (1 - visible.to(p.dtype)) * min(-fill, torch.finfo(p.dtype).max)

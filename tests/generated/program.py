@@ -27,6 +27,7 @@ PAGED = ("pages", "slots")
 INDEXED = ("index_copy_", "index_put_", "by sequence", "scatter_", *PAGED)
 IN_PLACE = ("slice", "narrow", *INDEXED)
 RANKED = ("topk", "argsort", "sort")
+POWERS = ("exp", "reciprocal", "guarded", "floored")
 EXPANDED = ("joined", "split")
 FLOATS = ("float32", "float16", "bfloat16", "float64")
 MISSES = (
@@ -39,6 +40,7 @@ MISSES = (
     "softmax over queries", "softmax over heads", "shift by key", "weights scaled by key", "weights returned",
     "weights zeroed", "normalised over another axis", "mask reversed", "mask changed after use", "values padded with 1",
     "smallest scores", "selection inverted", "selection returned", "selection by place", "gelu in the indexer",
+    "large epsilon", "high clamp", "high floor", "sink not shifted", "picks overwritten", "index scale by query",
 )  # fmt: skip
 PENALTIES = (-1e4, -1e4, -1e9, -1e9, -2.0, -100.0, -3e4, -1e5, -1e30, -3e38, 1e4)
 BOUNDS = (sys.maxsize, sys.maxsize - 5, -sys.maxsize, 2**62, 2**32 + 1, 2**31, 2**31 - 1, 32767, 127, 2, 0, -1, 1.5)
@@ -62,7 +64,7 @@ def hazard(kind, *choices, weight=1, needs=None, needs_for=None, default=None):
 
 @dataclass(frozen=True)
 class Program:
-    subject: str = one_of(*["attention"] * 12, "experts", "indexer")
+    subject: str = one_of(*["attention"] * 11, "experts", "experts", "indexer")
     kernels: str = one_of(*["reference"] * 8, "interpret")
     dynamo: bool = one_of(*[False] * 24, True)
     dynamic: bool = one_of(*[False] * 299, True)
@@ -97,7 +99,7 @@ class Program:
     form: str = one_of("joined", "joined", "split", "absorbed", "absorbed joined", "keys absorbed", "one einsum")
     projection: str = one_of(
         "linear", "matmul", "einsum", "tensordot", "separate", "bias", "addmm", "lora", "dora", "scaled rows", "blocks",
-        "scaled latent",
+        "scaled latent", "keys first",
     )  # fmt: skip
     sharing: str = one_of("expand", "repeat", "repeat_interleave", "rotated halves", "rotated pairs")
     joining: str = one_of("cat", "rope first", "fill", "fill zeros")
@@ -108,13 +110,20 @@ class Program:
     sink: bool = one_of(False, False, False, True)
     alibi: bool = one_of(False, False, False, True)
     mask: str = one_of("compare", "tril", "window", "padding", "bool input", "float input", "is_causal")
-    hiding: str = one_of("masked_fill", "masked_fill_", "where", "add", "subtract")
+    hiding: str = one_of("masked_fill", "masked_fill_", "where", "add", "subtract", "assign")
     hidden_by: str = one_of("-inf", "minimum")
-    softmax: str = one_of("softmax", "softmax", "wider", "exp", "logsumexp", "log_softmax", "zeroed again")
+    softmax: str = one_of(
+        "softmax", "softmax", "wider", "logsumexp", "log_softmax", "zeroed again", "nan_to_num", *POWERS
+    )
+    sink_in_sum: bool = one_of(False, True)
+    normalised_late: bool = one_of(False, False, True)
     selection: str = one_of(*["none"] * 6, "given", "gathered", *RANKED)
-    scattering: str = one_of("true", "false", "additive", "counted")
+    scattering: str = one_of("true", "false", "additive", "counted", "assigned", "amax", "matched")
+    key_scales: bool = one_of(False, False, True)
     routing: str = one_of("given", "topk", "renormalised")
-    expert_core: str = one_of(*["bmm"] * 4, *["fused"] * 4, "einsum", "sorted")
+    expert_core: str = one_of("bmm", "fused", "einsum", "sorted", "grouped", "grouped")
+    combination: str = one_of("sum", "einsum", "index_add", "scatter_add", "weighted first")
+    counting: str = one_of("histc", "one_hot", "searchsorted")
     activation: str = one_of("silu", "gelu", "clamped")
     shared_expert: bool = one_of(False, False, True)
 
@@ -178,6 +187,12 @@ class Program:
         needs_for={"index_weights": _INDEXER, "index_q": _INDEXER, "route_weights": _EXPERTS},
     )  # fmt: skip
 
+    # Keys and their mask as two parts that are joined, at the same key or not.
+    parted: str | None = hazard(
+        "algebra", "alike", "alike", "alike", "elsewhere", weight=3,
+        needs=_ATTENTION | {"form": ("absorbed", "joined"), "selection": ("none", "given", "topk")},
+    )  # fmt: skip
+
     # These two hold pairs of a name and a seed, which chooses the call that it follows.
     detours: tuple = hazard("algebra", *DETOURS, weight=9, default=())
     effects: tuple = hazard("effects", *EFFECTS, weight=14, default=())
@@ -215,6 +230,9 @@ class Program:
     bad_value: str = one_of("size", "beyond", "minus one", "from the end", "below", "plus 2**32")
 
     miss: str | None = hazard("near miss", *MISSES, weight=6, needs=_ATTENTION)
+    expert_miss: str | None = hazard(
+        "near miss", "weighted inputs", "weights of other rows", "other tokens", "bias", weight=2, needs=_EXPERTS
+    )
 
     def __repr__(self):
         return f"Program({', '.join(f'{name}={value!r}' for name, value in self.changes.items())})"
@@ -252,6 +270,18 @@ class Program:
     @property
     def keys(self):
         return self.start + self.queries if self.read == "live" else self.capacity
+
+    @property
+    def cut(self):
+        """The first key of the second part."""
+        return self.keys // 2 if self.parted and self.selection != "gathered" else 0
+
+    @property
+    def is_grouped(self):
+        """The grouped product takes aligned rows of bf16, and leaves those that its offsets miss uninitialised."""
+        is_aligned = self.precision == "bfloat16" and self.latent % 8 == self.expert_width % 8 == 0
+        keeps_its_ids = not (self.effects or self.detours or self.bad_index or self.learned)
+        return self.expert_core == "grouped" and is_aligned and keeps_its_ids
 
     @property
     def uses_sdpa(self):

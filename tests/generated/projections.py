@@ -22,6 +22,9 @@ def project(p, t, latent):
 
     def split(projected):
         projected = restored(p, "latent", projected, after=True)
+        if p.projection == "keys first":
+            parts = projected.split([p.heads * p.nope, p.heads * p.value], -1)
+            return [part.unflatten(-1, (p.heads, -1)).transpose(1, 2) for part in parts]
         return projected.unflatten(-1, (p.heads, -1)).transpose(1, 2).split([p.nope, p.value], -1)
 
     if p.factorised:

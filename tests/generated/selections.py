@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from tests.generated.caches import cached
 from tests.generated.masks import penalised
-from tests.generated.program import RANKED, SCALE
+from tests.generated.program import PAGED, RANKED, SCALE
 from tests.generated.scales import restored, times_constant
 
 
@@ -21,6 +21,10 @@ def ranked(p, t, visible, also_returned):
     else:
         scores = (activation(torch.einsum("bqhd,bsd->bqhs", q, keys) * SCALE) * weights[..., None]).sum(2)
     scores = restored(p, "index_q", restored(p, "index_keys", scores, after=True), after=True)
+    if p.miss == "index scale by query":
+        scores = scores * t["key_bias"][..., : p.keys]
+    elif p.key_scales and p.write not in PAGED:
+        scores = scores * t["key_bias"][:, :1, : p.keys]
     scores = times_constant(p, "index scores", scores)
     if p.index_penalty is not None:
         scores = penalised(p, t, scores, p.index_penalty)
@@ -46,6 +50,25 @@ def selected(p, t, visible, also_returned):
     if p.miss == "selection inverted":
         others = torch.ones(shape, dtype=torch.bool).scatter(-1, indices, False)
         return visible & others | (torch.arange(p.keys) == t["positions"][:, None]), None
+    if p.cut:
+        picked = torch.zeros((*shape[:2], p.keys - p.cut), dtype=torch.bool).scatter(
+            -1, indices % (p.keys - p.cut), True
+        )
+        first, second = visible.expand(shape).split([p.cut, p.keys - p.cut], -1)
+        return torch.cat([first, second & picked], -1), None
+    if p.miss == "picks overwritten":
+        counts = (torch.arange(indices.shape[-1]) != 0).expand(indices.shape)
+        return visible & torch.zeros(shape, dtype=torch.bool).scatter(-1, indices, counts), None
+    if p.scattering == "assigned":
+        picked = torch.zeros(shape, dtype=torch.bool)
+        picked[torch.arange(p.batch)[:, None, None], torch.arange(p.queries)[:, None], indices] = True
+        return visible & picked, None
+    if p.scattering == "amax":
+        marks = torch.zeros(indices.shape, dtype=p.dtype).masked_fill(indices < 0, p.hidden_score)
+        mask = torch.full(shape, p.hidden_score, dtype=p.dtype)
+        return visible, mask.scatter_reduce_(-1, indices.clamp(min=0), marks, "amax")
+    if p.scattering == "matched":
+        return visible & (indices[..., None] == torch.arange(p.keys)).any(-2), None
     if p.scattering == "additive":
         return visible, torch.full(shape, p.hidden_score, dtype=p.dtype).scatter_(-1, indices, 0)
     if p.scattering == "true":

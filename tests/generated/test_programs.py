@@ -34,6 +34,11 @@ def test_widths_that_are_plain_integers_become_symbols_and_still_lower(program):
     assert lowers_with_symbolic_sizes(dataclasses.replace(program, write="no cache", queries=3))
 
 
+@pytest.mark.slow
+def test_a_symbolic_length_that_a_guard_holds_at_1():
+    assert lowers_with_symbolic_sizes(Program(past=0, read="live", core="matmul", selection="topk"))
+
+
 def test_a_scale_for_each_head_on_a_single_score():
     assert check(Program(batch=1, write="no cache", core="matmul", scale="per head")).lowered
 

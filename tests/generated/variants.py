@@ -41,6 +41,9 @@ class Variant(fx.Interpreter):
             # A library's product rounds equal keys' scores by their place. Ties at 0 are exact, and stay.
             signs = torch.randint(-1, 2, args[0].shape, generator=self._generator)
             args = (args[0] * (1 + torch.finfo(args[0].dtype).eps * signs.to(args[0].dtype)), *args[1:])
+        if name == "_grouped_mm" and is_wide:
+            parts = args[0].tensor_split(kwargs["offs"][:-1].tolist())
+            return torch.cat([part @ matrix for part, matrix in zip(parts, args[1], strict=True)])
         if name in _NORMALISERS:
             args = (self._blinded(args[0], args[0], kwargs["dim"] if "dim" in kwargs else args[1]), *args[1:])
         result = getattr(self, node.op)(node.target, args, kwargs)

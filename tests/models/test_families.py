@@ -159,6 +159,7 @@ def test_a_short_chunk_over_a_long_prefix_stays_sparse():
         compare_steps(model, dense, "static", [30, 34], eager_until=30)
 
 
+@pytest.mark.slow
 def test_a_graph_compiled_below_top_k_is_right_above_it():
     model = families.build("deepseek_v32")
     compiled = Rewritten(model)

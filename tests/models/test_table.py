@@ -6,12 +6,14 @@ from pathlib import Path
 import pytest
 import transformers
 
+from latentc.ir import MlaAttention, SparseAttention
+from latentc.passes.analysis.lineage import origin
 from latentc.testing import Rewritten
 from tests import families
-from tests.models.stepping import compare_steps
+from tests.models.stepping import CAPACITY, compare_steps
 from tests.runtime.helpers import EXPANDED
 
-LEFT = {"deepseek_v4": {"selection"}, "kolibri1_1": {"indexer"}, "minimax_m3_vl": {"indexer"}}
+LEFT = {"kolibri1_1": {"indexer"}, "minimax_m3_vl": {"indexer"}}
 
 
 def table(heading):
@@ -46,3 +48,23 @@ def test_relatives(family):
     compare_steps(model, compiled, "static", [38, 39], left_pad=3)
     assert [{op: report.ops[op] for op in want} for report in compiled.reports] == [dict(want)] * 2
     assert {declined.what for declined in compiled.declined} == LEFT.get(family, set())
+
+
+@pytest.mark.slow
+def test_deepseek_v4_on_a_cache_that_grows():
+    model = families.build("deepseek_v4")
+    compiled = Rewritten(model)
+    compare_steps(model, compiled, "dynamic", [38, 39], eager_until=38)
+    assert compiled.ops >= families.RELATIVES["deepseek_v4"].ops and not compiled.declined
+
+
+@pytest.mark.slow
+def test_a_step_of_deepseek_v4_reads_its_window_and_its_compressed_rows_where_they_lie():
+    model = families.build("deepseek_v4")
+    compiled = Rewritten(model)
+    compare_steps(model, compiled, "static", [38, 39], eager_until=38)
+    nodes = [call["latent_cache"] for kind in (MlaAttention, SparseAttention) for call in compiled.calls(kind)]
+    caches = [node.meta.get("val", node.meta.get("example_value")) for node in nodes]
+    assert sorted(cache.shape[1] for cache in caches) == [6, 6, 6, CAPACITY // 8, CAPACITY // 2]
+    assert all(cache.op == "placeholder" for cache in map(origin, nodes))
+    assert not compiled.aten_ops["scatter"]

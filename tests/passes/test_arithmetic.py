@@ -247,7 +247,7 @@ def test_bounds_hold_for_huge_constants(visible):
     "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
 )
 def test_inductor_computes_extreme_bounds_and_fills_alike(device, monkeypatch):
-    # In torch 2.11, a traced `arange` does not take the default device.
+    # A default device would not do: Dynamo then breaks the graph at `unflatten`, or ignores it in `arange`.
     monkeypatch.setitem(globals(), "DEVICE", device)
 
     def attend(limit, *args):
@@ -256,9 +256,9 @@ def test_inductor_computes_extreme_bounds_and_fills_alike(device, monkeypatch):
         scaled = projected(lambda latent, weight: F.linear(latent / 2, weight))
         return [sdpa(*args, mask) for mask in masks], filled(*args), scaled(*(x.half() for x in args)).float()
 
-    with torch.device(device), latentc.record() as reports:
-        compiled, args = torch.compile(attend, backend="latentc"), operands()
-        for limit in map(torch.tensor, (0, 2**31, sys.maxsize)):
+    with latentc.record() as reports:
+        compiled, args = torch.compile(attend, backend="latentc"), [each.to(device) for each in operands()]
+        for limit in (torch.tensor(each, device=device) for each in (0, 2**31, sys.maxsize)):
             torch.testing.assert_close(compiled(limit, *args), attend(limit, *args), atol=1e-2, rtol=0)
     assert [report.ops for report in reports] == [{"mla_attention": 5}]
 

@@ -109,7 +109,7 @@ def test_an_op_whose_result_is_unused(name):
 @slow
 def test_a_shift_that_cancels_in_the_softmax():
     def layer(shifts, at, *rest):
-        return spelt_out(lambda scores: scores - shifts[at])(*rest)
+        return spelt_out(lambda scores: scores - (scores.amax(-1, keepdim=True) + shifts[at]))(*rest)
 
     rewritten = assert_matches(layer, torch.randn(4), torch.tensor([1]), *operands())
     assert_rejects(rewritten, torch.randn(4), torch.tensor([4]), *operands(), match="`index` holds 4")

@@ -172,7 +172,8 @@ def test_a_selection_made_of_a_penalty_is_a_bias():
     def attend(indices, *args):
         return sdpa(*args, causally(torch.full((B, 1, Q, S), -1e9).scatter(-1, indices, 0.0)))
 
-    assert_matches(attend, torch.full((B, 1, Q, 1), S - 1), *operands())
+    picks = torch.full((B, 1, Q, 1), S - 1)
+    assert_declines(attend, picks, *operands(), reason="into False or -inf", ops={"mla_attention": 1})
 
 
 @pytest.mark.slow

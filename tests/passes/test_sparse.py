@@ -92,7 +92,7 @@ def products(q, keys):
         (lambda *args: by_matmul(*args).topk(K, largest=False), "smallest"),
         (lambda q, keys, w: (products(q, keys) + 1).relu().sum(2).topk(K), "plain product"),
         (lambda q, keys, w: (products(q, keys) * -1).relu().sum(2).topk(K), "negated"),
-        (lambda q, keys, w: (products(q, keys).relu() * keys[:, None, None, :, 0]).sum(2).topk(K), "depend on the key"),
+        (lambda q, keys, w: (products(q, keys).relu() * products(q, keys.sin())).sum(2).topk(K), "depend on the key"),
         (
             lambda q, keys, w: torch.einsum("bqhd,bshd->bqhs", q, keys[:, :, None] * q[:, :1]).relu().sum(2).topk(K),
             "share their keys",
@@ -165,8 +165,11 @@ def test_a_scattered_mask_becomes_indices_and_repeats_count_once(mask):
         ),
     ],
 )
-def test_other_scattered_masks_stay_dense(mask):
-    assert_matches(lambda i, *args: sdpa(*args, mask(i)), torch.randint(S, (B, Q, K)), *operands())
+def test_other_scattered_masks_stay_dense(mask, request):
+    rewritten = check_rewrite(lambda i, *args: sdpa(*args, mask(i)), torch.randint(S, (B, Q, K)), *operands())
+    assert rewritten.ops == {"mla_attention": 1}
+    selects = request.node.callspec.id not in ("hidden at indices", "a finite bonus")
+    assert [declined.what for declined in rewritten.declined] == ["selection"] * selects
 
 
 def test_keys_and_values_stored_per_head():

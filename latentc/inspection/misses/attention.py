@@ -73,7 +73,7 @@ def _unsupported_sites(graph: fx.Graph) -> Iterator[tuple[Site, str]]:
         elif op_name(node) in ("exp", "exp_", "exp2") and _is_shifted_by_a_maximum(node):
             weights = descendants(node, lambda user: op_name(user) in VIEWS | {"mul", "div", "masked_fill"})
             for product in filter(is_matrix_product, weights):
-                reason = "its softmax is computed in parts, as when it is accumulated block by block"
+                reason = "its softmax is computed in parts, as block by block, or has a guard that changes its result"
                 yield _BlockSite(product, node), f"{reason}; use one softmax over all keys"
 
 

@@ -16,7 +16,7 @@ from ...passes.analysis.lineage import origin
 from ...passes.graph import arguments, is_tensor, op_name, shape, value
 from .breaks import CompiledCall, has_loop
 from .flow import ahead, before, float_arguments, is_heavy, is_opaque, kernel_name, leaves_graph, tensor_arguments
-from .modules import IN_A_LOOP
+from .modules import IN_A_LOOP, STACK_THEM
 
 
 def missed_experts(graph: fx.Graph, call: CompiledCall) -> Iterator[Declined]:
@@ -58,11 +58,9 @@ def _why_not(reached: list[fx.Node], count: sympy.Expr) -> str | None:
         return _in_a_kernel(kernel)
     alike = Counter((node.target, *(shape(a)[-1:] for a in tensor_arguments(node))) for node in heavy)
     if max(alike.values(), default=0) >= max(count, 3) - (count == 2) and _is_split_by_expert(reached):
-        return (
-            "they run one by one, in a Python loop; stack their weights, and gather each token's with the router's ids"
-        )
+        return f"they run one by one, in a Python loop; {STACK_THEM}"
     if stacks:
-        return "their products and their weighted sum are not spelt as the passes know them, or every expert runs"
+        return f"they are not one gated MLP between a gather and a weighted sum, or every expert runs; {STACK_THEM}"
     return None
 
 

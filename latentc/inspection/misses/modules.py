@@ -13,7 +13,8 @@ from ...ir import torch_internals as internals
 from ...passes import Declined
 from .breaks import CompiledCall, Cut, GraphBreak, break_within, has_loop, place_of_code
 
-IN_A_LOOP = "comes with the Python loop in which they run"
+STACK_THEM = "stack their weights, and gather each token's with the router's ids"
+IN_A_LOOP = f"comes with the Python loop in which they run; {STACK_THEM}"
 # For each function of a cut call, the modules for which it has been compiled.
 _compiled_for: "weakref.WeakKeyDictionary[CodeType, weakref.WeakSet[nn.Module]]" = weakref.WeakKeyDictionary()
 
@@ -120,9 +121,10 @@ def looping_experts(call: CompiledCall) -> Iterator[Declined]:
             continue
         if isinstance(holder, (nn.ModuleList, nn.ModuleDict)):
             reason = "each is a module of its own, so they run in a Python loop, which breaks the graph or is unrolled"
-            yield Cut("experts", reason, _place(block), path)
+            remedy = f"{STACK_THEM}, or load the checkpoint with latentc.from_pretrained"
+            yield Cut("experts", f"{reason}; {remedy}", _place(block), path)
         elif (code := _code_of(holder)) and has_loop(code) and (cause := break_within(code)):
-            remedy = '; in transformers, load the model with experts_implementation="grouped_mm"'
+            remedy = ' or, in transformers, load the model with experts_implementation="grouped_mm"'
             yield cause.cut("experts", IN_A_LOOP + remedy, _place(holder), path)
 
 

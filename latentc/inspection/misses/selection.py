@@ -10,14 +10,17 @@ from ...ir.source import module_of, place_of
 from ...ir.verifier import nodes_of
 from ...passes import Declined
 from ...passes.analysis.lineage import origin
-from ...passes.graph import arguments, is_tensor, op_name, shape, value
+from ...passes.analysis.scores import parse_mask
+from ...passes.analysis.selection import marks_that_select_nothing
+from ...passes.analysis.tracer import Tracer
+from ...passes.graph import Writes, arguments, is_tensor, maker, op_name, shape, value
 from .breaks import CompiledCall
 from .flow import ahead, before, float_arguments, is_heavy, is_matrix_product, is_opaque, kernel_name, leaves_graph
 from .modules import up_projection_of
 
 RANKINGS = ("topk", "sort", "argsort")
 _PARTED = "lies between its scores and their top-k"
-_SCATTERS = ("scatter", "scatter_", "scatter_add", "scatter_add_", "scatter_reduce", "scatter_reduce_")
+_SCATTERS = ("scatter", "scatter_add", "scatter_reduce")
 
 
 def missed_indexers(graph: fx.Graph, call: CompiledCall) -> Iterator[Declined]:
@@ -86,8 +89,16 @@ def missed_selections(graph: fx.Graph, call: CompiledCall) -> Iterator[Declined]
         mask = named_arguments(attention).get("mask")
         sources = list(before([mask])) if mask is not None else []
         is_ranked = any(op_class(node) is IndexerTopk or op_name(node) in RANKINGS for node in sources)
-        if is_ranked and any(map(_scatters_keys, sources)):
-            reason = "what its indexer picks stays a mask, so the attention reads every key"
+        scatters = set(filter(_scatters_keys, sources))
+        if scatters and not is_ranked:
+            tracer = Tracer(attention, Writes(graph))
+            scatters -= marks_that_select_nothing(tracer, parse_mask(tracer, tracer.whole(sources[0])[0]))
+        if scatters:
+            picks = "what its indexer picks" if is_ranked else "the list of its keys"
+            reason = (
+                f"{picks} stays a mask, so the attention reads every key; "
+                "make that mask by one scatter of a constant into False or -inf, with the same indices for all heads"
+            )
             yield Declined.at(attention, "selection", reason)
     if call.break_after is not None:
         for indexer in nodes_of(graph, IndexerTopk):
@@ -100,6 +111,10 @@ def missed_selections(graph: fx.Graph, call: CompiledCall) -> Iterator[Declined]
 
 def _scatters_keys(node: fx.Node) -> bool:
     """Whether this marks, for each query, some places along the last axis."""
-    if op_name(node) not in _SCATTERS or value(node).ndim < 3:
+    name = op_name(node).removesuffix("_")
+    if name not in (*_SCATTERS, "index_put") or value(node).ndim < 2:
         return False
-    return (arguments(node)["dim"] + 1) % value(node).ndim == 0
+    given = arguments(node)
+    dim = len(given["indices"]) - 1 if name == "index_put" else given["dim"]
+    # A mask that is kept from step to step has its new keys' places written.
+    return (dim + 1) % value(node).ndim == 0 and maker(node).op != "placeholder"

@@ -7,11 +7,11 @@ import torch
 from torch import fx
 
 from ...ir.checks import INTEGERS
-from ..analysis.access import Access, Axis, Index
-from ..analysis.materialise import Group, Materialiser
-from ..analysis.tracer import Tracer
-from ..analysis.views import GATHERS, advanced_indices
 from ..graph import arguments, number, shape, value
+from .access import Access, Axis, Index
+from .materialise import Group, Materialiser
+from .tracer import Tracer
+from .views import GATHERS, advanced_indices
 
 
 @dataclass
