@@ -121,7 +121,7 @@ def test_a_device_map(tmp_path, place):
     assert relative_error(model(ids).logits, plain(ids).logits) < 1e-4
 
 
-@pytest.mark.once
+@pytest.mark.slow
 def test_an_adapter_on_packed_weights(tmp_path):
     peft = pytest.importorskip("peft")
     models = [publish(tmp_path), latentc.from_pretrained(tmp_path, dtype=torch.float32)]

@@ -30,7 +30,7 @@ def local_bytes(model, plan):
     [("tensor", "block FP8"), ("expert", "block FP8"), pytest.param("tensor", "NVFP4", marks=pytest.mark.slow)],
 )
 @on_ranks(2)
-@pytest.mark.quick("expert")
+@pytest.mark.slow
 def test_a_rank_loads_its_share(mesh, plan, scheme):
     with tempfile.TemporaryDirectory() as folder:
         publish(Path(folder), scheme, **ONE_ROUTED_LAYER)

@@ -23,6 +23,7 @@ def test_a_config_gets_random_weights_and_all_three_ways_agree(tmp_path, capsys)
         assert timing["error"] < 1e-4 and 0 < timing["first_token_ms"] < timing["call_ms"]
 
 
+@pytest.mark.slow
 def test_a_checkpoint_is_loaded(tmp_path, capsys, inductor_settings, monkeypatch):
     monkeypatch.setattr("transformers.PreTrainedModel.get_compiled_call", lambda model, config: model.__call__)
     families.build("deepseek_v3", num_hidden_layers=1).save_pretrained(tmp_path)

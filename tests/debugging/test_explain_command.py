@@ -159,7 +159,7 @@ FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "we
 
 
 @pytest.mark.parametrize("scheme", ["block FP8", "MXFP4"])
-@pytest.mark.quick("block FP8")
+@pytest.mark.slow
 def test_a_quantised_config_is_explained_as_it_loads(scheme, tmp_path, capsys):
     publish(tmp_path, scheme)
     main(["explain", str(tmp_path), "--json", "--context", "16"])
