@@ -42,7 +42,8 @@ def run(tmp_path, monkeypatch, inductor_settings):
 
 
 @pytest.mark.parametrize(
-    "page", ["debugging", "generate", "ir", "passes", pytest.param("quickstart", marks=pytest.mark.models)]
+    "page",
+    ["debugging", "generate", "ir", "passes", pytest.param("quickstart", marks=[pytest.mark.models, pytest.mark.once])],
 )
 def test_examples(page, run):
     assert run("\n".join(examples(f"docs/{page}.md")))["latentc"] is latentc

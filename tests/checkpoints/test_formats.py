@@ -31,9 +31,8 @@ def test_a_format_loads_packed(tmp_path, scheme):
     assert tensor_bytes(model.state_dict().values()) <= tensor_bytes(on_disk)
 
 
-@pytest.mark.once
 @pytest.mark.parametrize("how", [V32, *({"scheme": s} for s in ("block FP8", "INT4", "MXFP4", "NVFP4"))], ids=str)
-@pytest.mark.quick("deepseek_v32")
+@pytest.mark.slow
 def test_a_decode_step_never_unpacks_a_weight(tmp_path, how):
     plain = publish(tmp_path, **how)
     model = latentc.from_pretrained(tmp_path, dtype=torch.float32)

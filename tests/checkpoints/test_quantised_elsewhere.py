@@ -62,7 +62,7 @@ def test_generate_with_dynamic_sizes(tmp_path, request, library, inductor):
 
 
 @pytest.mark.parametrize(("family", "nested"), [("deepseek_v3", True), ("deepseek_v32", False)])
-@pytest.mark.quick("deepseek_v3-")
+@pytest.mark.slow
 def test_nf4_keeps_its_kernels_for_all_but_the_up_projection(tmp_path, family, nested):
     compiled = assert_lowered(with_bitsandbytes(tmp_path, family, bnb_4bit_use_double_quant=nested))
     assert compiled.aten_ops["eye"] <= 1

@@ -108,6 +108,7 @@ def test_keys_that_tie_for_the_last_place_may_swap(monkeypatch):
     assert compared(op)[1][0, 0].tolist() == list(range(1, 9))
 
 
+@pytest.mark.slow
 def test_in_a_model_the_first_wrong_layer_is_named(monkeypatch, inductor_settings):
     model = families.build("deepseek_v3", num_hidden_layers=3, first_k_dense_replace=3)
     options = {"compare": True, "kernels": "interpret", "mode": "reduce-overhead"}

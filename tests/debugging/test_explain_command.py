@@ -42,6 +42,7 @@ def kernels(layer, op):
 
 
 @pytest.mark.models
+@pytest.mark.slow
 def test_each_layer_of_v32_at_its_real_sizes(explain):
     found = explain({"model_type": "deepseek_v32", "num_hidden_layers": 2, "first_k_dense_replace": 1}, "--json")
     assert found["ops"] == {"kv_update": 4, "indexer_topk": 2, "sparse_attention": 2, "moe": 1}
@@ -130,6 +131,7 @@ HUB_KERNELS = {
 
 
 @pytest.mark.models
+@pytest.mark.once
 def test_a_config_chooses_no_kernel(explain):
     config = V3 | {"first_k_dense_replace": 0, "return_dict": False} | HUB_KERNELS
     assert explain(config, "--json")["ops"] == {"kv_update": 1, "mla_attention": 1, "moe": 1}

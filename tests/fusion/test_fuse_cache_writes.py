@@ -154,6 +154,7 @@ def test_near_misses_stay_right(compute):
     ],
 )
 @pytest.mark.quick("deepseek_v2")
+@pytest.mark.once
 def test_stock_models(family, fused):
     model = families.build(family, num_hidden_layers=1)
     rewritten = Rewritten(model, options=INTERPRET)

@@ -191,6 +191,7 @@ def sorts_on_the_cpu(monkeypatch):
 @pytest.mark.models
 @pytest.mark.parametrize(("family", "sorts"), [("deepseek_v2", 1), ("deepseek_v3", 3)])
 @pytest.mark.quick("deepseek_v3")
+@pytest.mark.once
 def test_a_stock_step(family, sorts, sorts_on_the_cpu):
     model = families.build(family)
     rewritten = Rewritten(model)

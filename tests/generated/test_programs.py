@@ -29,7 +29,7 @@ def lowers_with_symbolic_sizes(program):
     [Program(heads=1, core="matmul"), Program(form="keys absorbed"), Program(sharing="repeat", scale="keys")],
     ids=repr,
 )
-@pytest.mark.quick("heads=1")
+@pytest.mark.slow
 def test_widths_that_are_plain_integers_become_symbols_and_still_lower(program):
     assert lowers_with_symbolic_sizes(dataclasses.replace(program, write="no cache", queries=3))
 

@@ -198,6 +198,7 @@ def test_the_portable_prefill_copies_whole_tiles_on_sm_90(name, monkeypatch):
     ] == [True]
 
 
+@pytest.mark.slow
 def test_interpreting_first_leaves_gluon_usable():
     script = (
         "import torch, latentc; "

@@ -113,7 +113,7 @@ def test_a_decode_step_makes_nothing_the_size_of_the_cache(left_pad):
 
 
 @pytest.mark.parametrize(("attention", "left_pad"), [("sdpa", 0), ("eager", 5)])
-@pytest.mark.quick("sdpa")
+@pytest.mark.slow
 def test_a_sparse_prefill_makes_nothing_of_queries_times_keys(attention, left_pad):
     length = 101
     model = families.build("deepseek_v32", attention)

@@ -105,6 +105,7 @@ def test_every_way_to_call_shares_four_graphs_among_all_layers(family, inductor_
 
 @pytest.mark.parametrize("family", sorted(families.FAMILIES.keys() - HYBRID))
 @pytest.mark.quick(SPARSE)
+@pytest.mark.once
 def test_families(family, inductor_settings):
     if family == "longcat_flash" and transformers.__version__.startswith("5.17."):
         pytest.skip("this release breaks the graph in every layer")
@@ -184,7 +185,7 @@ def test_the_model_drafts_for_itself(inductor_settings):
     Pair.of(DENSE, **ONE_KIND).generate(repeating(9), assistant_early_exit=1, max_new_tokens=6)
 
 
-@pytest.mark.once
+@pytest.mark.slow
 def test_a_copy_generates_with_its_own_weights_whatever_attention_it_was_loaded_with(inductor_settings):
     fast = latentc.optimize(families.build(DENSE, attention="flex_attention", **ONE_KIND))
     pair = Pair(families.build(DENSE, **ONE_KIND))

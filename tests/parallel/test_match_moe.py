@@ -136,6 +136,7 @@ def test_the_sort_of_the_grouped_form_is_checked(fault):
 
 
 @pytest.mark.models
+@pytest.mark.once
 def test_under_inductor_the_op_reads_the_models_own_weights(monkeypatch):
     block, seen, execute = routed_block("deepseek_v2", experts="grouped_mm"), [], EXECUTORS[Moe].execute
     monkeypatch.setattr(EXECUTORS[Moe], "execute", lambda op: seen.append(op) or execute(op))

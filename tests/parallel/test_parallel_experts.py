@@ -154,6 +154,7 @@ engine_experts.register_fake(torch.empty_like)
 
 @SIZES
 @on_ranks(2)
+@pytest.mark.slow
 def test_reduce_if_needed_is_right_where_a_traced_decision_is_wrong(mesh, traced, called):
     group, term = group_name(mesh), mesh.get_local_rank() + 1.0
 

@@ -91,6 +91,7 @@ def latent_bytes(cache):
 
 
 @on_ranks(2, 4, gpu=True)
+@pytest.mark.once
 def test_eager_generation_with_a_sharded_cache(mesh):
     for family, interleave in (("deepseek_v2", 1), ("deepseek_v32", 2)):
         model = families.build(family, device=mesh.device_type)
@@ -106,8 +107,7 @@ def test_eager_generation_with_a_sharded_cache(mesh):
 
 
 @on_ranks(2, 4, gpu=True)
-@pytest.mark.quick("2 ranks")
-@pytest.mark.once
+@pytest.mark.slow
 def test_a_compiled_step_attends_locally_and_its_traffic_is_constant(mesh):
     model = families.build("deepseek_v2", device=mesh.device_type, **ONE_DENSE_LAYER)
     twins, compiled = Twins(model, model, mesh), Rewritten(model, dynamic=mesh.size() == 2)

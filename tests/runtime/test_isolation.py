@@ -91,6 +91,7 @@ def test_a_sparse_models_padded_row_goes_on_as_a_row_or_without_its_padding():
     ("sparse", "backend"),
     [(False, "declined"), *(pytest.param(sparse, "eager", marks=pytest.mark.slow) for sparse in (False, True))],
 )
+@pytest.mark.once
 def test_a_removed_requests_nan_does_not_reach_attention_that_is_not_lowered(sparse, backend):
     model, cache, histories = serving(sparse)
     cache.add("bad")

@@ -225,6 +225,7 @@ def assert_nothing_is_gathered(rewritten, indexers):
     [("deepseek_v3", 0, {"one_buffer": True}), ("deepseek_v32", 2, {"indexer_page_size": 16}), ("hy_v4", 1, {})],
 )
 @pytest.mark.quick("deepseek_v32")
+@pytest.mark.once
 def test_steps_of_uneven_requests_run_on_paged_kernels(family, indexers, settings):
     model, histories = model_of(family, first_k_dense_replace=2), {}
     cache = latentc.PagedCache(model, 256, 48, page_size=8, **settings)
@@ -240,7 +241,7 @@ def test_steps_of_uneven_requests_run_on_paged_kernels(family, indexers, setting
 
 @pytest.mark.models
 @quiet
-@pytest.mark.once
+@pytest.mark.slow
 def test_a_compiled_forward_reserves_its_own_pages_in_one_graph():
     model = model_of("glm_moe_dsa", first_k_dense_replace=2)
     ids, mask = families.prompt(length=20, left_pad=5)
@@ -281,7 +282,7 @@ def test_steps_of_any_size_share_a_graph_with_symbolic_sizes():
 
 @pytest.mark.models
 @pytest.mark.parametrize("as_on_a_gpu", [True, pytest.param(False, marks=pytest.mark.slow)])
-@pytest.mark.once
+@pytest.mark.slow
 def test_several_decode_steps_in_one_graph_cross_pages_without_asking_the_host_first(as_on_a_gpu):
     model, ids = model_of("deepseek_v3", num_hidden_layers=1), padded([tokens(12, 0)])
     cache = latentc.PagedCache(model, 12, 32, page_size=2)

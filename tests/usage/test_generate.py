@@ -46,7 +46,7 @@ def attentions(reports):
         pytest.param(DENSE, dict(prefill_chunk_size=7), id="chunked prefill"),
     ],
 )
-@pytest.mark.quick("beams")
+@pytest.mark.slow
 def test_strategies_after_model_compile(family, settings, inductor_settings):
     model = build(family)
     torch.manual_seed(0)
@@ -79,6 +79,7 @@ def test_assisted_decoding_with_both_models_compiled(inductor_settings):
 
 
 @pytest.mark.models
+@pytest.mark.slow
 def test_compile_config_with_chunked_prefill_under_inference_mode(inductor_settings):
     model = build(SPARSE)
     want = generate(model, length=14)
@@ -153,7 +154,7 @@ def test_one_thread_generates_while_another_compiles(inductor_settings):
 
 
 @pytest.mark.parametrize("family", [DENSE, pytest.param(SPARSE, marks=pytest.mark.models)])
-@pytest.mark.quick("[deepseek_v3]")
+@pytest.mark.slow
 def test_twenty_calls_of_other_sizes_stay_within_the_recompile_limit(family, inductor_settings):
     model, draw = build(family), random.Random(0)
     sizes = [(draw.choice([1, 2, 3, 4, 5, 8, 16]), draw.choice([4, 5, 7, 8, 13, 16, 24, 64, 200])) for _ in range(20)]
