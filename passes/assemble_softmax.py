@@ -32,6 +32,7 @@ class _Softmax:
     kept: Condition | None = None
     sink: Access | float | None = None
     safe: bool = False
+    floor: float | None = None  # one more sink, so far down that only rows below it notice
 
 
 def assemble_softmax(graph: fx.Graph, context: Context) -> int:
@@ -168,12 +169,13 @@ def _as_softmax(tracer: Tracer, denominator: Denominator) -> _Softmax | None:
     # A guard does nothing only if the largest power is 1, or if all are 0.
     if top is None or (kept and not set(conjuncts(tracer, kept)) <= set(parse_mask(tracer, logits).conditions)):
         return None
-    if top.floor > torch.finfo(dtype).min:
-        if not -top.floor * torch.finfo(dtype).eps > _VANISHING:
+    limits, floor = torch.finfo(dtype), None
+    if top.floor > limits.min:
+        if not -top.floor * limits.eps > _VANISHING:
             return None
         # Rows below the floor get no weight, as beside a sink that lies just under it.
-        sink = top.floor * (1 + torch.finfo(dtype).eps) if sink is None else sink
-    return _Softmax(logits, kept, sink, safe=top.finite or top.floor > -math.inf or kept is not None)
+        floor = top.floor * (1 + limits.eps)
+    return _Softmax(logits, kept, sink, top.finite or top.floor > -math.inf or kept is not None, floor)
 
 
 def _unshifted(tracer: Tracer, access: Access) -> tuple[Any, Access | None]:
@@ -209,16 +211,17 @@ def _emit(build: Materialiser, softmax: _Softmax, row: Reduction, dtype: torch.d
     logits = build.cast(build.tensor(softmax.logits, *groups), dtype)
     if softmax.kept is not None:
         logits = build.where(emit_conditions(build, [softmax.kept], *groups), logits, -math.inf)
-    if sink is None:
-        return (build._safe_softmax if softmax.safe else build.softmax)(logits, dim)
-    groups[dim] = []
-    if isinstance(sink, Access):
-        column = build.cast(build.tensor(sink, *groups), dtype)
-    else:
-        column = build.full([1] * len(groups), sink, dtype=dtype, device=value(logits).device)
-        column = build.expand(column, [size_of(group) for group in groups])
-    weights = (build._safe_softmax if softmax.safe else build.softmax)(build.cat([logits, column], dim), dim)
-    return build.slice(weights, dim, 0, size_of(row.key))
+    groups[dim], columns = [], [logits]
+    for extra in (each for each in (sink, softmax.floor) if each is not None):
+        if isinstance(extra, Access):
+            columns.append(build.cast(build.tensor(extra, *groups), dtype))
+        else:
+            number = build.full([1] * len(groups), extra, dtype=dtype, device=value(logits).device)
+            columns.append(build.expand(number, [size_of(group) for group in groups]))
+    normalise = build._safe_softmax if softmax.safe else build.softmax
+    if len(columns) == 1:
+        return normalise(logits, dim)
+    return build.slice(normalise(build.cat(columns, dim), dim), dim, 0, size_of(row.key))
 
 
 def _spanned_by(tracer: Tracer, index: Index, size: Any) -> list[Axis]:

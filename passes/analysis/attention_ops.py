@@ -136,7 +136,7 @@ def _total_weight(build: Materialiser, attention: SoftmaxAttention, roles: Roles
     """What a query's softmax weights add up to: 1, less beside a sink, and 0 if it sees no key."""
     total = build.ne(lse, -torch.inf)
     if attention.sink is not None:
-        total = build.where(total, build.sigmoid(build.sub(lse, build.tensor(attention.sink, roles.heads))), 0.0)
+        total = build.where(total, build.sigmoid(build.sub(lse, attention.emit_sink(build, roles.heads))), 0.0)
     return build.unsqueeze(total, -1)
 
 
@@ -178,7 +178,7 @@ def _attend(
         end = build.positions(attention.last_key.plus(1), roles.batch, roles.queries, device=device)
         operands["key_end"] = build.clamp_max(end, size_of(attention.key))
     if attention.sink is not None:
-        sinks = build.tensor(attention.sink, roles.heads)
+        sinks = attention.emit_sink(build, roles.heads)
         operands["sinks"] = sinks if value(sinks).dtype in FLOATS else build.cast(sinks, torch.float32)
     if selection is None:
         return build.op(MlaAttention, **operands)

@@ -53,7 +53,7 @@ def with_filled_keys(
         drowned = build.logical_and(build.gt(spacing, 16), build.le(build.abs(rest), build.mul(spacing, 2)))
         rest = build.where(drowned, build.logsumexp(build.sub(others, top), [-1], True), rest)
     if attention.sink is not None:
-        rest = build.logaddexp(rest, build.sub(build.tensor(attention.sink, *rows, (), broadcast=True), top))
+        rest = build.logaddexp(rest, build.sub(attention.emit_sink(build, *rows, (), broadcast=True), top))
     share = build.sigmoid(build.sub(build.log(total), rest))
 
     weights = build.div(powers, build.clamp_min(total, 1))

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import sympy
+import torch
 from torch import fx
 
 from ..graph import Decline, arguments, descendants, number, only_feeds, op_name, shape, value
@@ -12,6 +13,7 @@ from .access import Access, Axis, Index, size_of
 from .arithmetic import look_exactly
 from .conditions import Condition, as_zeroed, conjuncts
 from .contraction import CONTRACTIONS, Contraction, as_contraction
+from .materialise import Group, Materialiser
 from .scores import Product, Scores, parse_mask, parse_scores
 from .tracer import Tracer
 from .views import PADS, VIEWS
@@ -33,6 +35,7 @@ class SoftmaxAttention:
     value: Access
     last_key: Index | None = None  # SDPA's is_causal
     sink: Access | None = None
+    constant_sink: float | None = None  # beside `sink`, as a floor under the maximum gives
     not_zeroed: tuple[Condition, ...] = ()  # where the weights are kept after the softmax
     rows_kept: tuple[Condition, ...] = ()  # the same, for conditions that hold for a whole row or not at all
     clears_nan: bool = False
@@ -40,6 +43,14 @@ class SoftmaxAttention:
     @property
     def rows(self) -> list[Axis]:
         return [axis for dim in self.dims for axis in dim if axis not in self.feature]
+
+    def emit_sink(self, build: Materialiser, *groups: Group, broadcast: bool = False) -> fx.Node:
+        assert self.sink is not None
+        sink = build.tensor(self.sink, *groups, broadcast=broadcast)
+        if self.constant_sink is None:
+            return sink
+        sink = build.cast(sink, torch.promote_types(value(sink).dtype, torch.float32))
+        return build.logaddexp(sink, build.full_like(sink, self.constant_sink))
 
 
 @dataclass(frozen=True)
@@ -132,25 +143,32 @@ def _from_softmax(tracer: Tracer, site: Site) -> SoftmaxAttention:
     key, given = mixing.summed, arguments(site.softmax)
     dim = given["dim"] % len(weights.index)
     along, extra = weights.index[dim], sympy.expand(shape(site.softmax)[dim] - size_of(key))
-    if along.terms != Index.over(key).terms or weights.at(dim, Index()).varies_along(key) or extra not in (0, 1):
+    if along.terms != Index.over(key).terms or weights.at(dim, Index()).varies_along(key) or extra not in (0, 1, 2):
         raise Decline("its softmax does not run over the keys that the values are summed over")
     if value(site.softmax).dtype.itemsize < min(value(given["self"]).dtype.itemsize, result.dtype.itemsize):
         raise Decline("its softmax rounds to a narrower type than the rest works in")
 
-    # One logit more than there are keys is a sink. It stands before or after them.
+    # A logit more than there are keys is a sink. It stands before or after them.
     every = tracer.axes("logit", shape(site.softmax)[dim]) if extra else key
     logits = _without_shift(tracer, Access(given["self"], weights.index).at(dim, Index.over(every)), every)
-    sink = None
-    if extra:
-        sink = tracer.look(logits.substitute({every[0]: Index(offset=size_of(key) * (1 - along.offset))}))
-        logits = logits.substitute({every[0]: along})
+    places = (
+        [place + size_of(key) * bool(place >= along.offset) for place in range(extra)]
+        if along.offset.is_Integer
+        else []
+    )
+    sinks = [tracer.look(logits.substitute({every[0]: Index(offset=place)})) for place in places]
+    constant_sink = tracer.constant(sinks[-1]) if len(sinks) == 2 else None
+    if len(sinks) != extra or (extra == 2 and constant_sink is None):
+        raise Decline("its softmax has more than one sink")
+    logits = logits.substitute({every[0]: along}) if extra else logits
     feature = tuple(axis for group in dims for axis in group if axis not in weights.axes)
     scores = parse_scores(tracer, logits, key)
     rows_kept = tuple(condition for condition in zeroing if key and not condition.access.varies_along(key))
     kept = tuple(condition for condition in zeroing if condition not in rows_kept)
     if any(condition not in scores.conditions for condition in kept):
         raise Decline("its softmax weights are zeroed at keys that the softmax has counted")
-    return SoftmaxAttention(dims, key, feature, scores, values, None, sink, kept, rows_kept, clears_nan)
+    sink = next(iter(sinks), None)
+    return SoftmaxAttention(dims, key, feature, scores, values, None, sink, constant_sink, kept, rows_kept, clears_nan)
 
 
 def _before_zeroing(tracer: Tracer, weights: Access) -> tuple[Access, list[Condition], bool]:

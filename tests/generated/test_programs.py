@@ -39,6 +39,10 @@ def test_a_symbolic_length_that_a_guard_holds_at_1():
     assert lowers_with_symbolic_sizes(Program(past=0, read="live", core="matmul", selection="topk"))
 
 
+def test_a_sink_among_the_logits_and_a_floor_under_their_maximum():
+    assert check(Program(form="absorbed", sink=True, softmax="floored")).lowered
+
+
 def test_a_scale_for_each_head_on_a_single_score():
     assert check(Program(batch=1, write="no cache", core="matmul", scale="per head")).lowered
 

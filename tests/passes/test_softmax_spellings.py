@@ -81,6 +81,7 @@ GUARDED = {
     "sink": spelt(floored, with_sink),
     "sink after the values": spelt(floored, with_sink, late=True, again=True),
     "sink in the maximum": spelt(torch.maximum, with_sink),
+    "sink, floor and clamp": spelt(floored, lambda *given: with_sink(*given).clamp_min(1e-30)),
     "sink and clamp": spelt(finite, lambda *given: with_sink(*given).clamp_min(1e-30)),
     "a sink of 0": spelt(lambda top, _: top.clamp_min(0), lambda total, top, _: total + (-top).exp()),
     "plus one": plus_one,
