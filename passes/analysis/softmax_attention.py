@@ -151,14 +151,11 @@ def _from_softmax(tracer: Tracer, site: Site) -> SoftmaxAttention:
     # A logit more than there are keys is a sink. It stands before or after them.
     every = tracer.axes("logit", shape(site.softmax)[dim]) if extra else key
     logits = _without_shift(tracer, Access(given["self"], weights.index).at(dim, Index.over(every)), every)
-    places = (
-        [place + size_of(key) * bool(place >= along.offset) for place in range(extra)]
-        if along.offset.is_Integer
-        else []
-    )
+    before = int(along.offset) if along.offset.is_Integer else 0
+    places = [sympy.Integer(place) + (size_of(key) if place >= before else 0) for place in range(extra)]
     sinks = [tracer.look(logits.substitute({every[0]: Index(offset=place)})) for place in places]
     constant_sink = tracer.constant(sinks[-1]) if len(sinks) == 2 else None
-    if len(sinks) != extra or (extra == 2 and constant_sink is None):
+    if (extra and along.offset != before) or (extra == 2 and constant_sink is None):
         raise Decline("its softmax has more than one sink")
     logits = logits.substitute({every[0]: along}) if extra else logits
     feature = tuple(axis for group in dims for axis in group if axis not in weights.axes)

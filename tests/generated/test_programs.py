@@ -43,6 +43,10 @@ def test_a_sink_among_the_logits_and_a_floor_under_their_maximum():
     assert check(Program(form="absorbed", sink=True, softmax="floored")).lowered
 
 
+def test_a_sink_behind_a_symbolic_number_of_keys():
+    assert lowers_with_symbolic_sizes(Program(write="cat", core="matmul", form="absorbed", sink=True))
+
+
 def test_a_scale_for_each_head_on_a_single_score():
     assert check(Program(batch=1, write="no cache", core="matmul", scale="per head")).lowered
 
