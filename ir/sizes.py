@@ -1,12 +1,13 @@
 """Sizes as sympy expressions, and proofs about them that add no guard."""
 
+import functools
 from typing import Any
 
 import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from .torch_internals import evaluate_without_guards, example_values
+from .torch_internals import FloorDiv, evaluate_without_guards, example_values
 
 # What a size that depends on data is taken to be, where an example is needed.
 _UNKNOWN_SIZE = 64
@@ -16,7 +17,17 @@ def expression(size: Any) -> sympy.Expr:
     # A guard may hold a whole expression at 1. Other tensors then have a plain 1 for the same size.
     if isinstance(size, torch.SymInt) and size.node.hint == 1 and statically_known_true(size == 1):
         return sympy.Integer(1)
-    return size.node.expr if isinstance(size, (torch.SymInt, torch.SymFloat)) else sympy.sympify(size)
+    return _cancelled(size.node.expr) if isinstance(size, (torch.SymInt, torch.SymFloat)) else sympy.sympify(size)
+
+
+@functools.lru_cache(maxsize=4096)
+def _cancelled(size: sympy.Expr) -> sympy.Expr:
+    """torch leaves `s**2 // s` as it is, which a reshape gives where two sizes share a symbol."""
+    if not size.has(FloorDiv):
+        return size
+    parts = list(map(_cancelled, size.args))
+    is_exact = size.func is FloorDiv and (parts[0] / parts[1]).is_integer
+    return parts[0] / parts[1] if is_exact else size.func(*parts)
 
 
 def example_size(size: Any) -> int:

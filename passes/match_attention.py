@@ -18,7 +18,7 @@ from .analysis.selection import take_selection
 from .analysis.softmax_attention import Site, find_sites, recognise, without_padding
 from .analysis.tracer import Tracer
 from .analysis.weight_only import as_linear
-from .analysis.widths import fix_widths
+from .analysis.widths import fix_default_scale, fix_widths
 from .graph import Decline, Writes, value
 from .manager import Context, Declined
 
@@ -59,6 +59,7 @@ def _rewrite(site: Site, writes: Writes, context: Context, sparse: bool) -> None
     build = Materialiser(tracer)
 
     def attempt() -> fx.Node:
+        fix_default_scale(tracer, site, writes)
         whole, selection = recognise(tracer, site), None
         if not whole.feature and site.result is not site.softmax:
             raise Ordinary  # pooling, with a weight for every feature

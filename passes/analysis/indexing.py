@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 import sympy
 import torch
@@ -47,15 +47,20 @@ class IndexSolver:
     def fix(self, sizes: Sequence[sympy.Expr]) -> None:
         """Holds `sizes` at their present values, by a guard."""
         if any([self.prover.fix(symbol) for size in sizes for symbol in size.free_symbols]):
-            raise _Restart
+            self._start_afresh()
 
     def equate(self, a: sympy.Expr, b: sympy.Expr) -> bool:
         """Whether two sizes are equal. During a match, symbols that are so now are held so, by a guard."""
         if self.prover.equal(a, b):
             return True
         if self._can_restart and self.prover.hold_equal(a, b):
-            raise _Restart
+            self._start_afresh()
         return False
+
+    def _start_afresh(self) -> NoReturn:
+        # The axes that were split so far have their sizes in symbols that the new guard has replaced.
+        self._refined.clear()
+        raise _Restart
 
     def axes(self, label: str, size: sympy.Expr, refinable: bool = False) -> tuple[Axis, ...]:
         """The axes that span a dimension, outermost first: none for size 1, several if it is a merged one."""

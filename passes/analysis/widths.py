@@ -3,13 +3,20 @@
 import sympy
 
 from ...ir.torch_internals import FloorDiv
-from ..graph import Writes, arguments, is_tensor, op_name, shape
+from ..graph import Writes, arguments, is_tensor, number, op_name, shape
 from .access import size_of
 from .arithmetic import scaled
 from .lineage import behind, is_product, resembles_mla
 from .softmax_attention import Site, SoftmaxAttention
 from .tracer import Tracer
-from .views import CONCATENATIONS, inputs_of_cat
+from .views import CONCATENATIONS, PADS, inputs_of_cat
+
+
+def fix_default_scale(tracer: Tracer, site: Site, writes: Writes) -> None:
+    """SDPA takes it from the keys' width, which must then be known before anything else is read."""
+    given = arguments(site.result) if site.result is site.softmax else {"scale": 1}
+    if given["scale"] is None and (width := shape(given["key"])[-1]).free_symbols and resembles_mla(site, writes):
+        tracer.fix([width])
 
 
 def fix_widths(tracer: Tracer, site: Site, attention: SoftmaxAttention, writes: Writes) -> None:
@@ -32,6 +39,8 @@ def fix_widths(tracer: Tracer, site: Site, attention: SoftmaxAttention, writes: 
                     widths += [shape(part)[dim] for part, _ in inputs_of_cat(side.node)]
                     has_two_parts = True
     widths.append(size_of(attention.feature))
+    if op_name(attention.value.node) in PADS:
+        widths += map(number, arguments(attention.value.node)["pad"][:2])
     widths += [index.offset for index in attention.value.index if not index.axes.isdisjoint(attention.feature)]
     # Ordinary attention must not gain guards.
     if any(width.free_symbols for width in widths) and (has_two_parts or resembles_mla(site, writes)):

@@ -59,9 +59,10 @@ class PairRows:
         if name not in ("floor_divide", "__floordiv__", "div", "remainder", "fmod") or is_tensor(access.node.args[1]):
             return None
         dividend, divisor = self.number(tracer.argument(access, access.node.args[0]), depth - 1), access.node.args[1]
-        if dividend is None or not number(divisor).is_positive or not tracer.prover.at_most(0, dividend.offset):
+        if dividend is None or not number(divisor).is_integer or not tracer.prover.at_most(0, dividend.offset):
             return None
-        parts = tracer.divide(dividend, number(divisor))
+        # The remainder is proved to lie below the divisor, so that is positive.
+        parts = tracer.divide(dividend, number(divisor)) if number(divisor) != 0 else None
         return parts and parts[name in ("remainder", "fmod")]
 
 

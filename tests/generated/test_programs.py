@@ -47,6 +47,22 @@ def test_a_sink_behind_a_symbolic_number_of_keys():
     assert lowers_with_symbolic_sizes(Program(write="cat", core="matmul", form="absorbed", sink=True))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "program",
+    [
+        Program(subject="experts", routing="topk", expert_core="sorted", combination="scatter_add"),
+        Program(subject="experts", batch=1, queries=2, top_k=2),
+        Program(batch=4, queries=4, form="one einsum", core="baddbmm"),
+        Program(past=1, rope=2, read="live", core="baddbmm", selection="given", scattering="counted"),
+        Program(scale="query", core="padded sdpa"),
+    ],
+    ids=repr,
+)
+def test_sizes_that_share_a_symbol_or_are_derived_from_others(program):
+    assert lowers_with_symbolic_sizes(program)
+
+
 def test_a_scale_for_each_head_on_a_single_score():
     assert check(Program(batch=1, write="no cache", core="matmul", scale="per head")).lowered
 
