@@ -1,5 +1,7 @@
 """Holds symbolic widths at their values. Kernels are built per width, never per length."""
 
+from typing import Any
+
 import sympy
 
 from ...ir.torch_internals import FloorDiv
@@ -14,7 +16,7 @@ from .views import CONCATENATIONS, PADS, inputs_of_cat
 
 def fix_default_scale(tracer: Tracer, site: Site, writes: Writes) -> None:
     """SDPA takes it from the keys' width, which must then be known before anything else is read."""
-    given = arguments(site.result) if site.result is site.softmax else {"scale": 1}
+    given: dict[str, Any] = arguments(site.result) if site.result is site.softmax else {"scale": 1}
     if given["scale"] is None and (width := shape(given["key"])[-1]).free_symbols and resembles_mla(site, writes):
         tracer.fix([width])
 
