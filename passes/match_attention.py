@@ -9,13 +9,15 @@ from torch import fx
 from ..ir.checks import FLOATS
 from .analysis.access import size_of
 from .analysis.attention_ops import BetterDense, Ordinary, Unsupported, emit_over_heads, emit_over_latent
+from .analysis.biases import emit_expression
 from .analysis.conditions import emit_conditions
 from .analysis.index_ranges import keep_index_check
 from .analysis.latent import ExpandedCache
 from .analysis.lineage import resembles_mla
 from .analysis.materialise import Materialiser
+from .analysis.roles import Roles
 from .analysis.selection import take_selection
-from .analysis.softmax_attention import Site, find_sites, recognise, without_padding
+from .analysis.softmax_attention import Site, SoftmaxAttention, find_sites, recognise, without_padding
 from .analysis.tracer import Tracer
 from .analysis.weight_only import as_linear
 from .analysis.widths import fix_default_scale, fix_widths
@@ -80,10 +82,7 @@ def _rewrite(site: Site, writes: Writes, context: Context, sparse: bool) -> None
             stored = isinstance(decline, ExpandedCache)
             if resembles_mla(site, writes if stored else None):
                 context.declined.append(Declined.at(site.result, "cache" if stored else "up-projection", str(decline)))
-        if attention.rows_kept:
-            out = build.where(emit_conditions(build, attention.rows_kept, *roles.rows, ()), out, 0.0)
-        if attention.clears_nan:
-            out = build.nan_to_num(out, 0.0, math.inf, -math.inf)
+        out = _with_rows_zeroed(build, attention, roles, out)
         if attention.feature != whole.feature:
             out = build.constant_pad_nd(out, [0, size_of(whole.feature) - size_of(attention.feature)])
         out = build.rearranged(out, [*roles.rows, whole.feature], whole.dims)
@@ -92,3 +91,15 @@ def _rewrite(site: Site, writes: Writes, context: Context, sparse: bool) -> None
         return out
 
     build.replace(site.result, tracer.match(attempt))
+
+
+def _with_rows_zeroed(build: Materialiser, attention: SoftmaxAttention, roles: Roles, out: fx.Node) -> fx.Node:
+    """What the model does to whole rows of weights after its softmax."""
+    scores = attention.scores
+    if attention.rows_kept:
+        out = build.where(emit_conditions(build, attention.rows_kept, *roles.rows, ()), out, 0.0)
+    if attention.clears_nan and scores.bias and scores.conditions and scores.without_products:
+        # A bias of +inf or NaN under an additive mask spoils the model's row, although the op skips that key.
+        every = emit_expression(build, scores.without_products, *roles.rows, attention.key)
+        out = build.where(build.all(build.lt(every, math.inf), -1, True), out, 0.0)
+    return build.nan_to_num(out, 0.0, math.inf, -math.inf) if attention.clears_nan else out

@@ -138,3 +138,14 @@ def test_a_guard_that_changes_the_result_is_declined(weigh):
     rewritten = check_rewrite(attention(weigh), *arguments(blind=False))
     assert not rewritten.ops
     assert ["guard that changes" in declined.reason for declined in rewritten.declined] == [True]
+
+
+def test_a_row_that_a_hidden_bias_spoils_is_cleared_as_in_eager():
+    def attend(q, latent, rope, weight, bias):
+        key, value = expand(latent, rope, weight)
+        scores = q @ key.mT * SCALE + bias + torch.full((Q, S), -INF).triu(S - Q + 1)
+        return scores.softmax(-1).nan_to_num() @ value
+
+    bias = torch.randn(B, H, Q, S)
+    bias[0, 1, 0, -1] = INF
+    assert_matches(attend, *operands(), bias)
