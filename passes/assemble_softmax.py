@@ -17,7 +17,7 @@ from .analysis.normalisers import Denominator, Reduction, as_denominator, as_max
 from .analysis.scores import parse_mask
 from .analysis.tracer import Tracer
 from .analysis.views import CASTS, VIEWS
-from .graph import Decline, Writes, arguments, descendants, is_pure, is_tensor, op_name, shape, value
+from .graph import Decline, Writes, arguments, descendants, is_pointwise, is_pure, is_tensor, op_name, shape, value
 from .manager import Context
 
 # Logits that differ by this much leave nothing of the smaller one's power, in any type.
@@ -164,7 +164,9 @@ def _as_softmax(tracer: Tracer, denominator: Denominator) -> _Softmax | None:
         return None
     sink = next(iter(sinks), None)
     if not guarded:
-        return _Softmax(logits, kept, sink)
+        # Without the row's own maximum the powers may all vanish, or overflow. A model that mends that NaN must get it.
+        is_plain_maximum = top is not None and top.floor == -math.inf and kept is None
+        return _Softmax(logits, kept, sink) if is_plain_maximum or not _tests_for_nan(tracer.anchor) else None
 
     # A guard does nothing only if the largest power is 1, or if all are 0.
     if top is None or (kept and not set(conjuncts(tracer, kept)) <= set(parse_mask(tracer, logits).conditions)):
@@ -176,6 +178,11 @@ def _as_softmax(tracer: Tracer, denominator: Denominator) -> _Softmax | None:
         # Rows below the floor get no weight, as beside a sink that lies just under it.
         floor = top.floor * (1 + limits.eps)
     return _Softmax(logits, kept, sink, top.finite or top.floor > -math.inf or kept is not None, floor)
+
+
+def _tests_for_nan(quotient: fx.Node) -> bool:
+    reached = descendants(quotient, lambda node: op_name(node) in VIEWS or is_pointwise(node))
+    return any(op_name(node) in ("nan_to_num", "isnan", "isfinite") for node in reached)
 
 
 def _unshifted(tracer: Tracer, access: Access) -> tuple[Any, Access | None]:

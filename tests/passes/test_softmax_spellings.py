@@ -149,3 +149,12 @@ def test_a_row_that_a_hidden_bias_spoils_is_cleared_as_in_eager():
     bias = torch.randn(B, H, Q, S)
     bias[0, 1, 0, -1] = INF
     assert_matches(attend, *operands(), bias)
+
+
+def test_powers_that_all_vanish_keep_the_nan_that_the_model_clears():
+    def beside_an_attention(q, latent, rope, weight, logits):
+        lowered = attention(spelt())(q, latent, rope, weight, torch.ones(S, dtype=torch.bool), torch.zeros(H))
+        powers = logits.exp()
+        return lowered, (powers / powers.sum(-1, keepdim=True)).nan_to_num()
+
+    assert_matches(beside_an_attention, *operands(), torch.tensor([[-200.0, -201.0], [0.0, 1.0]]))
