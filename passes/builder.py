@@ -65,6 +65,10 @@ class Builder:
         wanted = tuple(map(sympy.sympify, wanted))
         return node if shape(node) == wanted else self.reshape(node, list(wanted))
 
+    def wrapped(self, indices: fx.Node, size: Any) -> fx.Node:
+        """`indices`, with the negative ones counted from the end of a dimension of `size`."""
+        return self.where(self.lt(indices, 0), self.add(indices, size), indices)
+
     def like(self, new: fx.Node, old: fx.Node) -> fx.Node:
         """`new` in the type of `old` and laid out alike, since a later `view` may depend on that."""
         new = self.cast(new, value(old).dtype)

@@ -3,7 +3,6 @@
 import functools
 from typing import Any, NamedTuple
 
-import sympy
 import torch
 from torch import fx
 
@@ -72,7 +71,7 @@ def _select(build: Materialiser, given: dict[str, Any]) -> bool:
 
     indices = build.tensor(picks, sequences, queries, place)
     if wrap:
-        indices = build.where(build.lt(indices, 0), build.add(indices, size_of(stored)), indices)
+        indices = build.wrapped(indices, size_of(stored))
     if "mask" in given:
         visible = tracer.operand((Index.over(rows), Index(), Index(), Index.over(place)), given["mask"])
         indices = build.where(build.tensor(visible, sequences, queries, place, broadcast=True), indices, -1)
@@ -112,5 +111,5 @@ def _picked(tracer: Tracer, access: Access, place: tuple[Axis, ...]) -> _Picked 
 
 def _regrouped(build: Materialiser, tensor: fx.Node, groups: list[Any], wanted: list[Any]) -> fx.Node:
     """With the first two dimensions changed from `groups` to `wanted`."""
-    rest = [build.tracer.axes(f"rest {dim}", sympy.sympify(size)) for dim, size in enumerate(shape(tensor)[2:])]
+    rest = [build.tracer.axes(f"rest {dim}", size) for dim, size in enumerate(shape(tensor)[2:])]
     return build.rearranged(tensor, [*groups, *rest], [*wanted, *rest])

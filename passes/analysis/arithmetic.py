@@ -1,6 +1,7 @@
 """Reads pointwise arithmetic: multiples of a tensor, and sums."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -64,6 +65,15 @@ def as_scaled_by_tensor(tracer: Tracer, access: Access, key: Sequence[Axis]) -> 
     ]
     # With a single key either factor would do, so the likelier one is taken: the larger, or else the computed one.
     return max(readings, key=lambda way: (len(way[0].axes), bool(tracer.computed_by(way[0]))), default=None)
+
+
+def as_branches(tracer: Tracer, access: Access) -> tuple[Access, Any, Any] | None:
+    """The test of a `where` or a `masked_fill`, what it gives where that holds, and what it gives elsewhere."""
+    name = tracer.computed_by(access)
+    if name not in ("masked_fill", "where") or len(access.node.args) != 3:
+        return None
+    first, second, third = (tracer.argument(access, argument) for argument in access.node.args)
+    return (first, second, third) if name == "where" else (second, third, first)
 
 
 def as_sum(tracer: Tracer, access: Access) -> list[tuple[float, Access | Contraction]]:

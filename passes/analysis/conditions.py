@@ -9,7 +9,7 @@ from torch import fx
 
 from ..graph import arguments
 from .access import Access
-from .arithmetic import MOST_STEPS, look_exactly
+from .arithmetic import MOST_STEPS, as_branches, look_exactly
 from .constants import held_in
 from .marks import as_marks
 from .materialise import Group, Materialiser
@@ -78,7 +78,7 @@ def _from_bool(tracer: Tracer, access: Access) -> tuple[float, Condition] | None
     """As in `1 - visible.float()` and `hidden * -1e9`."""
     for flips in range(MOST_STEPS):
         name = tracer.computed_by(access)
-        if name not in ("to", "_to_copy", "type_as", "mul", "rsub"):
+        if name not in (*CASTS, "mul", "rsub"):
             break
         first = tracer.look(tracer.argument(access, access.node.args[0]))
         other = tracer.constant(tracer.argument(access, access.node.args[1])) if name in ("mul", "rsub") else 1.0
@@ -95,11 +95,9 @@ def _from_bool(tracer: Tracer, access: Access) -> tuple[float, Condition] | None
 
 def as_replaced(tracer: Tracer, access: Access) -> tuple[Access, Condition, float] | None:
     """For a tensor that is another with one number in some places: the other, where it is kept, and the number."""
-    name = tracer.computed_by(access)
-    if name not in ("masked_fill", "where") or len(access.node.args) != 3:
+    if (branches := as_branches(tracer, access)) is None:
         return None
-    operands = [tracer.argument(access, argument) for argument in access.node.args]
-    test, chosen, other = operands if name == "where" else (*operands[1:], operands[0])
+    test, chosen, other = branches
     for kept, filled, truth in ((other, chosen, False), (chosen, other, True)):
         if isinstance(kept, Access) and (fill := held_in(tracer.constant(filled), access.dtype)) is not None:
             return kept, Condition(test, truth), fill

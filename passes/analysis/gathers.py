@@ -72,7 +72,7 @@ def row_numbers(build: Materialiser, gather: Gather, groups: Sequence[Group]) ->
         else:
             numbers = build.tensor(address, *groups)
         if gather.wrap:
-            numbers = build.where(build.lt(numbers, 0), build.add(numbers, size), numbers)
+            numbers = build.wrapped(numbers, size)
         if total is not None:
             # An offset outside its page must not become a row of another page.
             inside = build.logical_and(build.ge(numbers, 0), build.lt(numbers, size))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from .access import Access
-from .arithmetic import look_exactly
+from .arithmetic import as_branches, look_exactly
 from .constants import held_in
 from .scatters import Scatter, parse_scatter
 from .tracer import Tracer
@@ -63,12 +63,10 @@ def _as_choice(tracer: Tracer, access: Access) -> Choice | None:
     while access.dtype != torch.bool and tracer.computed_by(access) in CASTS:
         types.append(access.dtype)
         access = look_exactly(tracer, Access(access.node.all_input_nodes[0], access.index))
-    name = tracer.computed_by(access)
     if access.dtype == torch.bool:
         choice = Choice(access, 1.0, 0.0)
-    elif name in ("where", "masked_fill") and len(access.node.args) == 3:
-        operands = [tracer.argument(access, argument) for argument in access.node.args]
-        test, *values = operands if name == "where" else (*operands[1:], operands[0])
+    elif (branches := as_branches(tracer, access)) is not None:
+        test, *values = branches
         choice = Choice(tracer.look(test), *map(tracer.constant, values))
     else:
         return None

@@ -15,9 +15,9 @@ from torch import fx
 
 from ...ir.checks import FLOATS
 from ...ir.reader import hiding_threshold
-from ..graph import Decline, arguments, is_size, op_name, value
+from ..graph import Decline, is_size, op_name, value
 from .access import Access, Axis, ScaleFactor
-from .arithmetic import MOST_STEPS, as_scaled_by_tensor, as_sum, look_exactly, scaled
+from .arithmetic import MOST_STEPS, as_branches, as_scaled_by_tensor, as_sum, look_exactly, scaled
 from .biases import Bias, Fill, emit_expression, in_float32, sum_of, terms_of
 from .conditions import Condition, as_two_valued, conjuncts, emit_conditions
 from .constants import held_in
@@ -176,10 +176,9 @@ class _Parser:
         return None
 
     def _masked(self, access: Access, scaling: _Scaling) -> Scores | None:
-        operands: list[Any] = [self.tracer.argument(access, argument) for argument in access.node.args]
-        if len(operands) != 3:
+        if (branches := as_branches(self.tracer, access)) is None:
             return None
-        test, chosen, other = (operands[i] for i in ((0, 1, 2) if "condition" in arguments(access.node) else (1, 2, 0)))
+        test, chosen, other = branches
         for filled, kept, truth in ((other, chosen, True), (chosen, other, False)):
             fill = held_in(self.tracer.constant(filled), access.dtype)
             if fill is None or not fill * scaling.factor <= _HIGHEST_FILL:

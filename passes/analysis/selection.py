@@ -77,7 +77,7 @@ def emit_indices(build: Materialiser, selection: Selection, *rows: Group) -> fx.
     marks, scatter = selection.marks, selection.marks.scatter
     indices = build.tensor(selection.indices, *rows, scatter.place)
     if scatter.wrap and not lies_within(build.tracer, selection.indices, scatter.size):
-        indices = build.where(build.lt(indices, 0), build.add(indices, scatter.size), indices)
+        indices = build.wrapped(indices, scatter.size)
     if marks.counts is not None:
         counts = emit_conditions(build, [Condition(marks.counts, marks.counts_if)], *rows, scatter.place)
         indices = build.where(counts, indices, -1)

@@ -73,10 +73,10 @@ def match_moe(graph: fx.Graph, context: Context) -> int:
 
 def _rewrite(total: fx.Node, writes: Writes, products: torch.dtype) -> None:
     """`products` is the type in which the model multiplies."""
-    rounding = min(products, value(total).dtype, key=lambda dtype: dtype.itemsize)
-    tracer = Tracer(total, writes, rounding)
-    if op_name(total) in SCATTERS and tracer.constant(RoutedExperts(tracer, total).base) != 0:
-        total = _added_apart(total)
+    if op_name(total) in SCATTERS:
+        tracer = Tracer(total, writes, min(products, value(total).dtype, key=lambda dtype: dtype.itemsize))
+        if tracer.constant(RoutedExperts(tracer, total).base) != 0:
+            total = _added_apart(total)
     shortest, *longer = _tails(total)
     for tail in reversed(longer):
         with contextlib.suppress(Decline):
@@ -240,5 +240,5 @@ def _routing(build: Materialiser, routed: RoutedExperts | CalledExperts, tail: _
         ids = build.where(build.eq(ids, experts), build.sub(ids, 1), ids)
     if choice is None and routed.wraps:
         # Indexing counts a negative id from the end, whereas the op would skip it.
-        ids = build.where(build.lt(ids, 0), build.add(ids, experts), ids)
+        ids = build.wrapped(ids, experts)
     return operands | {"expert_ids": ids, "expert_weights": weights}, choice is not None

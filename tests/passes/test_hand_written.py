@@ -125,6 +125,7 @@ def test_layers_in_other_styles(kind, attentions, writes):
 @pytest.mark.parametrize(
     ("kind", "reason"),
     [
+        (strangers.ExpandedCache, "expanded keys"),
         (strangers.ExpandedCache, "load it with latentc.from_pretrained"),
         (strangers.OpaqueUpProjection, "opaque kernel"),
         (strangers.Int8Matmul, "not from a projection"),
