@@ -68,7 +68,7 @@ def _masks(p, t, also_returned):
     additive = None if additive is None else additive[:, None]
     if p.alibi and p.selection == "none":
         keys, queries = masks.positions(p, t)
-        slopes = (t["per_head"][None, :, None, None] * (keys - queries)).to(p.dtype)
+        slopes = (t["slopes"][None, :, None, None] * (keys - queries)).to(p.dtype)
         additive = slopes if additive is None else additive + slopes
     return None if visible is None else visible.expand(p.batch, -1, -1)[:, None], additive
 

@@ -36,7 +36,9 @@ def compare(program, module, compiled, tensors):
         return _observe(program, names, function, values)
 
     def variant(values, wide, generator=None):
-        values = {name: t.double() if wide and t.is_floating_point() else t for name, t in values.items()}
+        # A bias keeps the model's rounding, as it does in the rewritten graph. That rounding is no error of eager's.
+        widens = {name for name, t in values.items() if wide and t.is_floating_point() and name != "slopes"}
+        values = {name: t.double() if name in widens else t for name, t in values.items()}
         run = Variant(program, module, wide, generator).run
         return observed(lambda given: run(*(given[name] for name in names)), values)
 

@@ -24,6 +24,8 @@ def values(p, seed):
         return torch.randint(end, shape, generator=generator)
 
     made = _experts(p, normal, integers) if p.subject == "experts" else _attention(p, normal, integers)
+    if "per_head" in made:
+        made["slopes"] = made["per_head"].clone()
     for name in _MAGNIFIED.get(p.magnified, [p.magnified]):
         if name in made:
             columns = latent_columns(p) if name in ("rows", "new") else slice(None)
