@@ -76,6 +76,7 @@ def _rows_of(handle: Tensor) -> Iterator[Any]:
     except Exception:
         # The graph may already have advanced the length that it keeps on the device.
         state.select(state.requests)
+        state.was_refused = True
         raise
 
 

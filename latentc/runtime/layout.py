@@ -10,7 +10,14 @@ from packaging.version import Version
 
 # Before this release, sparse models expand the latent and then cache it.
 LATENT_SPARSE_CACHE_SINCE = "5.18"
-_SUPPORTED_LAYERS = {"full_attention", "indexed_attention", "deepseek_sparse_attention"}
+_PAGED_TYPES = {"full_attention", "indexed_attention", "deepseek_sparse_attention"}
+# What these keep does not grow with the context.
+_UNPAGED_TYPES = {"linear_attention", "sliding_attention"}
+
+
+def unpaged_layers(config: Any) -> frozenset[int]:
+    types = getattr(config.get_text_config(decoder=True), "layer_types", None) or ()
+    return frozenset(layer for layer, kind in enumerate(types) if kind in _UNPAGED_TYPES)
 
 
 @dataclass(frozen=True)
@@ -26,6 +33,7 @@ class Layout:
     attention_fields: tuple[tuple[int, ...], ...]
     indexer_width: int
     counted_masks: tuple[str, ...]  # the layer types whose mask is cumulative counts of tokens
+    unpaged: frozenset[int] = frozenset()
     # `indexer_layers` again. Under `dynamic=True` Dynamo makes a tuple's numbers symbolic, and `in` then finds none.
     indexed: frozenset[int] = field(init=False)
 
@@ -37,17 +45,22 @@ class Layout:
         cls, config: Any, dtype: torch.dtype, device: torch.device, draft_layers: int, shares: Mapping[int, int]
     ) -> "Layout":
         types = set(getattr(config, "layer_types", None) or ())
-        if types - _SUPPORTED_LAYERS:
-            raise ValueError(f"PagedCache cannot hold layers of type {', '.join(sorted(types - _SUPPORTED_LAYERS))}")
+        if unknown := types - _PAGED_TYPES - _UNPAGED_TYPES:
+            raise ValueError(f"PagedCache cannot hold layers of type {', '.join(sorted(unknown))}")
+        unpaged = unpaged_layers(config)
+        if len(unpaged) == config.num_hidden_layers:
+            raise ValueError(f"PagedCache has nothing to hold: all layers are of type {', '.join(sorted(types))}")
+        layers = [layer for layer in range(config.num_hidden_layers + draft_layers) if layer not in unpaged]
+        # The other layers may have widths of their own.
+        config = config.per_layer_config[layers[0]] if unpaged and config.is_heterogeneous else config
         if not getattr(config, "kv_lora_rank", None):
             raise ValueError(f"PagedCache is for models with latent attention; {config.model_type} has no kv_lora_rank")
-        layers = range(config.num_hidden_layers + draft_layers)
         # Layers that take an earlier one's keys inside the model never store any.
         modes = enumerate(getattr(config, "kv_sharing_modes", None) or ())
         reusing = {layer for layer, mode in modes if mode in ("reuse", "reuse_but_indexer")}
         storing = tuple(layer for layer in layers if layer not in shares and layer not in reusing)
         for layer, target in shares.items():
-            if layer not in layers[config.num_hidden_layers :] or target not in storing:
+            if layer < config.num_hidden_layers or layer not in layers or target not in storing:
                 raise ValueError(f"shares maps {layer} to {target}; it must map draft layers to layers with a cache")
 
         sparse = getattr(config, "index_topk", None) is not None
@@ -70,6 +83,7 @@ class Layout:
             attention_fields=fields,
             indexer_width=config.index_head_dim if sparse else 0,
             counted_masks=tuple(sorted(types)) if counted else (),
+            unpaged=unpaged,
         )
 
     @property

@@ -27,6 +27,7 @@ class Rows:
         self._padding_is_unread = False
         self._row_padding: Tensor | None = None
         self._forward_has_room = False
+        self.was_refused = False  # whether the host has failed a forward, perhaps in the middle of its graph
         # Counting inside the graph costs no launch, but Inductor may then count before the layers have run.
         self.counts_in_graph = pool.device.type == "cuda"
         self._made = 0
@@ -64,6 +65,11 @@ class Rows:
             return host_calls.reserve_rows(self._handle, self.length, rows, tokens, self._columns)
         # With no other reader of the table, Inductor is free to run `advance_rows` last.
         return Materialise.overload(self._ready)
+
+    def expect_room(self) -> None:
+        """Raises if not even one more token fits."""
+        if self._ready is None and self.requests:
+            self.start(len(self.requests), 1)
 
     def finish(self, table: Tensor, tokens: int, padding: Tensor | None, last_pool: Tensor) -> None:
         """Counts the tokens, once the last layer has stored them in `last_pool`."""

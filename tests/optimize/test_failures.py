@@ -50,7 +50,7 @@ def test_a_call_that_cannot_be_paged_is_right_and_says_why(reason):
 @pytest.mark.models
 def test_a_hybrid_model_is_compiled_on_the_static_cache_that_the_warning_names(inductor_settings, monkeypatch):
     pair = Pair.of("kimi_linear")
-    with pytest.warns(latentc.DeclinedWarning, match='linear_attention; pass cache_implementation="static"'):
+    with pytest.warns(latentc.DeclinedWarning, match='returns a cache, pass cache_implementation="static"'):
         want, _ = pair.generate(prompts(6, 6))
     # transformers compiles on accelerators alone.
     monkeypatch.setattr(type(pair.fast), "_valid_auto_compile_criteria", lambda *_: True)

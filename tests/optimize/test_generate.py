@@ -118,6 +118,20 @@ def test_families(family, inductor_settings):
     assert reports and all(report.ops[attention] for report in reports)
 
 
+@pytest.mark.parametrize("family", sorted(HYBRID))
+@pytest.mark.slow
+def test_hybrid_families_share_their_steps_among_lengths(family, inductor_settings):
+    if family == "glm5_next" and transformers.__version__.startswith("5.17."):
+        pytest.skip("this release breaks the graph in every layer")
+    pair = Pair.of(family)
+    with latentc.record() as reports:
+        for given in (prompts(21, 6), prompts(70, 33), prompts(9), prompts(8, 8, 3)):
+            want, got = (model.generate(**given, max_new_tokens=5) for model in (pair.stock, pair.fast))
+            assert torch.equal(got, want)
+    assert 1 <= len(reports) <= 4
+    assert all(report.ops["mla_attention"] + report.ops["sparse_attention"] for report in reports)
+
+
 @pytest.mark.parametrize(
     "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
 )

@@ -43,7 +43,7 @@ class DecoderCall:
 
 class Engine:
     def __init__(self, options: dict[str, Any] | None) -> None:
-        self._layers = CompiledLayers(options)
+        self.options, self._layers = options, CompiledLayers(options)
         self._cache: GrowingCache | None = None
         self._replays: dict[Hashable, tuple[Replay, DecoderCall]] = {}
         self._captured_with: Any = None

@@ -9,12 +9,11 @@ from typing import Any
 
 import numpy as np
 import torch
-import transformers
 from torch import Tensor
 
 from ...driver.backend import DeclinedWarning
 from ..hf import CACHE_KEYWORD
-from . import obstacles
+from . import obstacles, static_steps
 from .engine import Engine
 from .paged_batch import PagedBatch
 from .patches import replaced
@@ -27,7 +26,8 @@ class Generation:
         self._prompt_mask = arguments.get("attention_mask")
         prompts = (arguments.get(name) for name in ("inputs", "input_ids", "inputs_embeds", "attention_mask"))
         self._prompt_length = max((each.shape[1] for each in prompts if isinstance(each, Tensor)), default=0)
-        self._obstacle = obstacles.in_model(self._decoder)
+        in_model, in_layers = obstacles.in_model(self._decoder), obstacles.in_layers(self._decoder)
+        self._obstacle, self._needs_static_cache = in_model or in_layers, bool(in_layers and not in_model)
         self._cache: Any = None
         self._earlier_layers: list[Any] = []
         self._batch: PagedBatch | None = None
@@ -51,7 +51,7 @@ class Generation:
             if not self._is_compiled_by_transformers:
                 return model.__call__
             standing_in.close()
-            return compiled_call(config or transformers.CompileConfig(backend="latentc"))
+            return compiled_call(config or static_steps.compile_config(self._engine.options))
 
         def with_compiled_drafts(*args: Any, **kwargs: Any) -> Any:
             generator = drafter(*args, **kwargs)
@@ -64,6 +64,7 @@ class Generation:
             replaced(model, "_valid_auto_compile_criteria", is_compiled),
             replaced(model, "get_compiled_call", get_compiled_call),
             replaced(model, "_get_candidate_generator", with_compiled_drafts),
+            static_steps.chosen(model, self._engine.options) if self._needs_static_cache else contextlib.nullcontext(),
         ):
             standing_in.enter_context(replaced(self._decoder, "forward", self._stand_in))
             try:

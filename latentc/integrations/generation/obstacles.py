@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
 
-from ...runtime.layout import Layout
+from ...runtime.layout import Layout, unpaged_layers
 
 PER_TOKEN = ("input_ids", "inputs_embeds", "position_ids")
 STATIC_CACHE_REMEDY = 'pass cache_implementation="static" to have its steps compiled'
@@ -30,6 +30,15 @@ def in_model(decoder: Any) -> str | None:
 def _has_foreign_hook(module: nn.Module) -> bool:
     hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
     return any(getattr(hook, "__module__", "") != "transformers.utils.output_capturing" for hook in hooks)
+
+
+def in_layers(decoder: Any) -> str | None:
+    if unpaged_layers(decoder.config):
+        return (
+            "with linear-attention or sliding-window layers, only greedy and sampled calls are compiled, on a static "
+            f"cache; where such a call takes or returns a cache, {STATIC_CACHE_REMEDY}"
+        )
+    return None
 
 
 def in_cache(cache: Any) -> str | None:
