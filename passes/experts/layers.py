@@ -59,8 +59,9 @@ class RoutedExperts:
         try:
             self.mlp = parse_mlp(tracer, down, size, self._project)
         except Decline:
-            # One product of looked-up rows, as in paged attention, is no sign of experts.
-            if not (self._weights or self.is_grouped):
+            # One product of looked-up rows, as in paged attention, is no sign of experts. Nor is a sum over one lookup.
+            is_routed = self._weights and (not self.slots or self._ids[0].varies_along(self.slots))
+            if not (is_routed or self.is_grouped):
                 raise NotExperts from None
             raise
         self._weigh(self.mlp.row_factors)

@@ -63,6 +63,12 @@ def test_sizes_that_share_a_symbol_or_are_derived_from_others(program):
     assert lowers_with_symbolic_sizes(program)
 
 
+def test_keys_from_one_page_are_not_reported_as_experts():
+    assert check(
+        Program(batch=1, past=1, write="pages", read="live", form="split", projection="matmul", core="baddbmm")
+    ).lowered
+
+
 def test_a_scale_for_each_head_on_a_single_score():
     assert check(Program(batch=1, write="no cache", core="matmul", scale="per head")).lowered
 
