@@ -159,7 +159,7 @@ class Attention(Reader):
             for sequence in self.sequences():
                 for queries in sequence.blocks(self._elements_per_query()):
                     block = self._attend(queries)
-                    queries.of(lse).copy_(block.lse)
+                    queries.of(lse).copy_(block.lse if lse.ndim == 3 else torch.stack([block.lse, block.top], -1))
                     queries.of(out).copy_(block.out if self.sinks is None else block.with_sinks(self.sinks))
         return out, lse
 
@@ -254,7 +254,8 @@ class SparseAttention(Attention):
 
     An index outside the sequence, such as -1, selects nothing. A repeated index counts once; `distinct` promises
     that none repeats and saves the search, or with the absorbed form lets each count. With a `value_cache`, keys and
-    values are stored per head.
+    values are stored per head. `with_maximum` makes the second result `[batch, queries, heads, 2]`: the log-sum-exp,
+    and the largest score.
     """
 
     name = counted_as = "sparse_attention"
@@ -262,6 +263,7 @@ class SparseAttention(Attention):
     indices: Tensor
     value_cache: Tensor | None = None
     distinct: bool = False
+    with_maximum: bool = added(False)
 
     @property
     def value_width(self) -> Any:
@@ -280,6 +282,10 @@ class SparseAttention(Attention):
             expect_nonzero("value_cache's value width", self.value_width)
             if self.key_weight is not None or self.rope_cache is not None:
                 raise ValueError("keys stored per head take no key_weight and no rope_cache")
+
+    def empty_outputs(self) -> tuple[Tensor, Tensor]:
+        out, lse = super().empty_outputs()
+        return out, lse.new_empty((*lse.shape, 2)) if self.with_maximum else lse
 
     def keys_to_read(self, sequence: Queries) -> Iterator[tuple[Queries, Tensor]]:
         return ((queries, queries.of(self.indices)) for queries in sequence.blocks(self.indices.shape[2]))

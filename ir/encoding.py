@@ -29,8 +29,12 @@ class EncodeRows(Op):
 
     def empty_outputs(self) -> tuple[Tensor, ...]:
         *rows, width = self.latent.shape
-        scales = formats.latent_bytes(self.cache_format, width) - width
-        widths = width, scales, 0 if self.rope is None else 2 * self.rope.shape[-1]
+        stored = formats.FORMATS[self.cache_format]
+        widths = (
+            stored.value_bytes(width),
+            stored.scale_bytes(width),
+            0 if self.rope is None else 2 * self.rope.shape[-1],
+        )
         return tuple(self.latent.new_empty((*rows, size), dtype=torch.uint8) for size in widths)
 
     def reference(self) -> tuple[Tensor, ...]:

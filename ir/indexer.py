@@ -57,10 +57,7 @@ class IndexerTopk(Reader):
         expect("q", self.q, ("batch", "queries", "heads", "width"), (*FLOATS, formats.FP8))
         expect("weights", self.weights, self.q.shape[:3], FLOATS)
         formats.expect_format(self.cache_format, formats.indexer_formats())
-        if self.cache_format == formats.PLAIN:
-            expect("key_cache", self.key_cache, ("pages", "page size", *self.cache_row), (*FLOATS, formats.FP8))
-        else:
-            formats.check_cache("key_cache", self.key_cache, self.cache_format, self.cache_row)
+        formats.check_cache("key_cache", self.key_cache, self.cache_format, self.cache_row)
         expect("scale_cache", self.scale_cache, self.key_cache.shape[:2], FLOATS)
         self.check_addressing(mask_heads=1)
         if isinstance(self.k, int) and self.k < 0:

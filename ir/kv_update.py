@@ -82,7 +82,7 @@ class KvUpdate(Op):
         latent = self._stored(self.latent, self.latent_formula)[live]
         if self.rope is not None and self.rope_cache is not None and self.rope.shape[-1]:
             rope_cache = formats.typed_rope(self.rope_cache, self.cache_format)
-            rope_cache[where] = self._stored(self.rope, self.rope_formula)[live].to(rope_cache.dtype)
+            formats.write_rows(rope_cache, formats.PLAIN, where, self._stored(self.rope, self.rope_formula)[live])
         formats.write_rows(self.latent_cache, self.cache_format, where, latent)
 
     def _stored(self, rows: Tensor, formula: str) -> Tensor:

@@ -135,13 +135,13 @@ class Reader(Op):
     def _check_scales(self) -> None:
         _, stored = formats.values_and_scales(self.cache, self.cache_format, *self.cache_row)
         for queries, keys in itertools.chain.from_iterable(map(self.keys_to_read, self.sequences())):
-            scales = stored[self.locate(queries.sequence, keys)].contiguous().view(torch.float32)
-            impossible = formats.is_impossible_scale(scales)
+            scales = stored[self.locate(queries.sequence, keys)]
+            impossible = formats.has_impossible_scales(scales, self.cache_format)
             if impossible.any():
                 # Rows that nobody sees may hold anything.
                 seen = self.visibility(queries, keys)[0].any(1).sum_to_size(keys.shape) > 0
-                if (found := scales[impossible & seen[..., None]]).numel():
-                    raise ValueError(formats.blame_scale(float(found[0]), self.cache_format))
+                if (found := scales[impossible & seen]).numel():
+                    raise ValueError(formats.blame_scales(found[0], self.cache_format))
 
     def keys_to_read(self, sequence: Queries) -> Iterator[tuple[Queries, Tensor]]:
         """Blocks of the queries, each with keys `[queries or 1, n]` that include all that it sees."""

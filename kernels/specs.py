@@ -63,16 +63,20 @@ class Paging:
 
 @dataclass(frozen=True)
 class Field:
-    """A run of values in each cache row. The last three follow from its `ir.formats.CacheFormat`."""
+    """A run of values in each cache row. All but the first two follow from its `ir.formats.CacheFormat`."""
 
     width: int
     row_stride: int
     group: int = 0  # the 8-bit values that share a scale; 0 for floats
     scales_after_page: bool = False
     floors_scale: bool = False
+    exponents: bool = False
+    tail: int = 0
+    scale_bytes: int = 0
 
+    coded = property(lambda self: self.width - self.tail)
     padded_width = property(lambda self: padded(self.width))
-    groups = property(lambda self: self.group and -(-self.width // self.group))
+    groups = property(lambda self: self.group and -(-self.coded // self.group))
     padded_group = property(lambda self: self.group and (self.group if self.groups > 1 else self.padded_width))
     padded_groups = property(lambda self: self.group and self.padded_width // self.padded_group)
 

@@ -7,6 +7,7 @@ import math
 import torch
 from torch import Tensor
 
+from ..ir import formats
 from ..ir.attention import Attention
 from ..kernels.launchers import Arguments, BuildFailure, Launcher, TooLarge, needs_wide_offsets, strided
 from ..kernels.specs import AttentionSpec, MergeSpec, Paging, Schedule, padded
@@ -32,7 +33,9 @@ def launch_attention(
 
     With `value`, keys and values are per head. With `slots`, the block table lists one slot a key.
     With `bits`, only keys whose bit is set are visible. `whole_tiles` says that `expand_latent` wrote the cache.
+    An `lse` with a fourth axis also takes the largest score.
     """
+    lse, maximum = (lse, None) if lse.ndim == 3 else lse.unbind(3)
     _, tokens, heads, width = op.q.shape
     rope = operands.typed_rope(op.rope_cache, op.cache_format)
     rows_per_query = heads if value is None else 1
@@ -51,20 +54,21 @@ def launch_attention(
         **operands.visibility_arguments(op, key_limit),
         **strided("bits", bits, "bt"),
         **({} if cap is None else {"softcap": cap}),
+        **strided("maximum", maximum, "bth"),
         "scale": scale,
     }
     results = {**strided("out", out, "bth"), **strided("lse", lse, "bth"), **strided("sinks", op.sinks, "h")}
 
     def launch(schedule: Schedule, variant: hopper.Variant = hopper.PORTABLE) -> None:
         spec = variant.spec(
-            schedule=schedule,
+            schedule=schedule if maximum is None else dataclasses.replace(schedule, slack=0),
             **operands.precision(op.q.dtype),
             native_fp8=launcher.target.has_fp8,
             heads=rows_per_query,
             content=operands.field_of(op.cache, width, op.cache_format),
             rope=None if rope is None else operands.field_of(rope, rope.shape[-1]),
             value=None if value is None else operands.field_of(value, value.shape[-1]),
-            paging=_slot_paging(op.cache, rope, value) if slots else operands.paging_of(op, schedule.keys),
+            paging=_slot_paging(op, rope, value) if slots else operands.paging_of(op, schedule.keys),
             visibility=visibility,
             late_scale=late_scale,
             hooks=(change,),
@@ -127,6 +131,6 @@ def _merge(launcher: Launcher, attention: AttentionSpec, plan: plans.SplitPlan, 
         launcher.launch(spec, (shares, helpers), arguments | {"first_split_offset": offset})
 
 
-def _slot_paging(*caches: Tensor | None) -> Paging:
-    flat = all(c is None or c.shape[0] == 1 or c.stride(0) == c.shape[1] * c.stride(1) for c in caches)
-    return Paging("slots", 1, flat)
+def _slot_paging(op: Attention, *others: Tensor | None) -> Paging:
+    flat = all(c is None or c.shape[0] == 1 or c.stride(0) == c.shape[1] * c.stride(1) for c in (op.cache, *others))
+    return Paging("slots", 1, flat and not formats.FORMATS[op.cache_format].scales_after_page)

@@ -103,7 +103,7 @@ def written_rows(op: KvUpdate, twin: KvUpdate) -> Iterator[Pair]:
     """The numbers at the slots of `op`, in its caches and in its twin's."""
     # Which of several rows stays in one slot is not defined.
     where: Any = (_writes_to_each_slot(op) == 1).nonzero(as_tuple=True)
-    tolerance = _tolerance(op) if op.cache_format == formats.PLAIN else FP8_STEP
+    tolerance = _tolerance(op) if op.latent_cache.itemsize > 1 else FP8_STEP
     rows = [formats.read_rows(each.latent_cache, op.cache_format, op.latent.shape[-1], where) for each in (op, twin)]
     yield "the rows written to latent_cache", rows[0], rows[1], tolerance
     if ropes := _rope_caches(op, twin):

@@ -64,7 +64,8 @@ def _expanded_bytes_per_head(op: Attention) -> int:
 def can_expand(op: Attention) -> bool:
     """Whether one head's keys and values fit the scratch budget. A ragged batch is expanded as a whole."""
     sequences = 1 if op.query_start_loc is None else op.sequence_count
-    is_projected = op.key_weight is not None and op.q.shape[3] > 0
+    # The expansion reads latents in steps, each of one type.
+    is_projected = op.key_weight is not None and op.q.shape[3] > 0 and not formats.FORMATS[op.cache_format].tail
     return is_projected and sequences * _expanded_bytes_per_head(op) <= operands.SCRATCH_BYTES
 
 

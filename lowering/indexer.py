@@ -47,18 +47,13 @@ def _operand_dtype(op: IndexerTopk, launcher: Launcher) -> torch.dtype:
     return wider.pop() if len(wider) == 1 else torch.float32
 
 
-def _as_loaded(tensor: Tensor) -> Tensor:
-    """Not every GPU has a type for e4m3, so kernels load it as bytes."""
-    return tensor.view(torch.uint8) if tensor.dtype == formats.FP8 else tensor
-
-
 def _score(launcher: Launcher, op: IndexerTopk, scratch: Tensor) -> None:
     unmasked = dataclasses.replace(op, mask=None, holes=None)
     dtype = _operand_dtype(op, launcher)
     arguments = {
-        **strided("q", _as_loaded(op.q), "bthc"),
+        **strided("q", operands.as_loaded(op.q), "bthc"),
         **strided("weights", op.weights, "bth"),
-        **operands.cache_arguments("content", _as_loaded(op.cache)),
+        **operands.cache_arguments("content", op.cache),
         **strided("key_scales", op.scale_cache, "rc"),
         **operands.paging_arguments(op),
         **operands.visibility_arguments(unmasked, op.key_limit),

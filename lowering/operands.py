@@ -35,14 +35,21 @@ def expanded_rows(keys: int) -> int:
 
 def field_of(cache: Tensor, width: int, cache_format: str = formats.PLAIN) -> Field:
     stored = formats.FORMATS[cache_format]
-    row_stride = width if stored.scales_after_page else cache.stride(1)
-    group = stored.group_of(width) if stored.is_8_bit else 0
-    return Field(width, row_stride, group, stored.scales_after_page, stored.floors_scale)
+    if not stored.is_8_bit:
+        return Field(width, cache.stride(1))
+    row_stride = stored.value_bytes(width) if stored.scales_after_page else cache.stride(1)
+    layout = stored.scales_after_page, stored.floors_scale, stored.exponents, stored.tail, stored.scale_bytes(width)
+    return Field(width, row_stride, stored.group_of(width), *layout)
+
+
+def as_loaded(tensor: Tensor | None) -> Tensor | None:
+    """Not every GPU has a type for e4m3, so kernels load it as bytes."""
+    return tensor.view(torch.uint8) if tensor is not None and tensor.dtype == formats.FP8 else tensor
 
 
 def cache_arguments(name: str, cache: Tensor | None) -> Arguments:
     """Row strides are constants of the spec, so they are left out."""
-    arguments = strided(name, cache, "prhc" if cache is not None and cache.ndim == 4 else "prc")
+    arguments = strided(name, as_loaded(cache), "prhc" if cache is not None and cache.ndim == 4 else "prc")
     arguments.pop(f"{name}_stride_r", None)
     return arguments
 

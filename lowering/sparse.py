@@ -19,6 +19,9 @@ def lower_sparse_attention(op: SparseAttention, launcher: Launcher) -> tuple[Ten
     out, lse = op.empty_outputs()
     if not op.has_keys or not op.indices.numel() or not lse.numel():
         return out.zero_(), lse.fill_(-torch.inf)
+    if op.with_maximum:
+        # Each split of the keys raises it to its own.
+        lse.fill_(-torch.inf)
     if _should_mask(op):
         for piece, outputs in operands.within_budget(op, 4 * _words(op), out, lse):
             _run_masked(launcher, piece, *outputs)

@@ -150,6 +150,21 @@ def to_fp8_pages(rows):
     return torch.cat([rows[..., :-4].flatten(1), rows[..., -4:].flatten(1)], 1).view(rows.shape)
 
 
+def pack_with_exponents(rows, cache_format):
+    """The pages that hold `rows` `[pages, page size, width]`, and the values that they decode to."""
+    group, floor, tail = {
+        "fp8_row_ue8m0": (32, 1e-4, 0), "fp8_page_v4": (64, 1e-4, 64), "fp8_page_ue8m0": (rows.shape[-1], 1e-4 / 448, 0)
+    }[cache_format]  # fmt: skip
+    coded, kept = rows[..., : rows.shape[-1] - tail], rows[..., rows.shape[-1] - tail :].bfloat16()
+    codes, scales, decoded = pack_e4m3(coded, group, floor)
+    exponents = (scales.log2() + 127).to(torch.uint8)
+    while exponents.shape[-1] % 4:
+        exponents = torch.cat([exponents, exponents[..., -1:]], -1)
+    fields = [torch.cat([codes, kept.contiguous().view(torch.uint8)], -1) if tail else codes, exponents]
+    joined = torch.cat([field.flatten(1) if "page" in cache_format else field for field in fields], -1)
+    return joined.view(*rows.shape[:2], -1), torch.cat([decoded, kept.double()], -1)
+
+
 def layout(lengths, queries, capacity, mask=None, heads=1, left_pad=0):
     """The arguments that place and bound the queries, each query's sequence, and the bias that they amount to.
 

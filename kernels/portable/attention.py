@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from ..steps.arguments import Bounds, Cache, Pages, Results, Scoring, Teams
-from ..steps.paging import Keys, columns_of, load_content, load_field, locate, look_up, open_keys
+from ..steps.paging import Keys, as_operand, columns_of, load_content, load_field, locate, look_up, open_keys
 from ..steps.plan import MOST_BALANCED, Member, Tiles, join_team, take_block, take_tiles
 from ..steps.queries import Block, QueryRows, Visible, address_of, find_rows, live, load_rows, load_visible
 from ..steps.softmax import (
@@ -135,7 +135,7 @@ def attend_tile(
     score = tl.dot(held.q, tl.trans(content), input_precision=spec.precision)
     if spec.rope is not None:
         if not spec.bulk_copies:
-            rope = load_field(spec.rope, cache.rope, places, columns_of(spec, spec.rope)).to(spec.element)
+            rope = as_operand(spec, load_field(spec.rope, cache.rope, places, columns_of(spec, spec.rope)))
         score = add_rope_scores(spec, score, held.q_rope, rope, bounds.key_limit)
     if spec.bulk_copies:
         acc = add_values(spec, acc, rescale, probabilities, values)

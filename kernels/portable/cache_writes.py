@@ -5,7 +5,7 @@ import triton.language as tl
 
 from ..steps.arguments import Cache, Computed, Matrices, PerQuery
 from ..steps.codes import encode_e4m3
-from ..steps.paging import Places, columns_of, scale_addresses, store_field
+from ..steps.paging import Places, columns_of, scale_addresses, store_field, tail_of
 from ..steps.queries import QueryRows, address_of, live, load_rows
 
 
@@ -43,6 +43,10 @@ def write_cache(
     if spec.rope is not None:
         rope = load_rows(new_rope, rows, columns_of(spec, spec.rope), spec.rope.width)
         store_field(spec.rope, cache.rope, places, columns_of(spec, spec.rope), rope)
+    if spec.content.tail:
+        tail, is_tail = tail_of(spec.content, cache.content, places, columns_of(spec, spec.content))
+        tl.store(tail, content.to(tl.bfloat16), mask=is_tail)
+        content = tl.where(is_tail, 0.0, content.to(tl.float32))
     if spec.content.groups:
         content = quantise_content(spec.content, cache, places, content)
     store_field(spec.content, cache.content, places, columns_of(spec, spec.content), content)
@@ -61,6 +65,11 @@ def quantise_content(field: tl.constexpr, cache: Cache, places: Places, tile: tl
     scales = ((needed.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
     inverse = tl.div_rn(tl.full(largest.shape, 1.0, tl.float32), scales)
     codes, group = encode_e4m3(grouped * inverse[:, :, None]).reshape(tile.shape), tl.arange(0, field.padded_groups)
-    addresses = scale_addresses(field, cache, places)[:, None] + group[None, :]
-    tl.store(addresses, scales, mask=live(places.stored, group, field.groups))
+    addresses = scale_addresses(field, cache, places)
+    if field.exponents:
+        scales = (scales.to(tl.int32, bitcast=True) >> 23).to(tl.uint8)
+        last = tl.max(tl.where(group[None, :] == field.groups - 1, scales, 0), 1).to(tl.uint8)
+        for spare in tl.static_range(field.groups, field.scale_bytes):
+            tl.store(addresses + spare, last, mask=places.stored)
+    tl.store(addresses[:, None] + group[None, :], scales, mask=live(places.stored, group, field.groups))
     return codes

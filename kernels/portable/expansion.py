@@ -8,7 +8,16 @@ import triton.language as tl
 
 from ..steps.arguments import Cache, Matrices, WeightPointers
 from ..steps.codes import decode_e4m3
-from ..steps.paging import columns_of, load_field, locate, look_up, open_keys, scale_addresses
+from ..steps.paging import (
+    as_operand,
+    columns_of,
+    load_cache_scales,
+    load_field,
+    locate,
+    look_up,
+    open_keys,
+    scale_addresses,
+)
 from ..steps.products import add_product, load_weights
 from ..steps.queries import live
 
@@ -46,15 +55,17 @@ def expand_latent(
         for first in tl.range(0, spec.content.width, spec.depth):
             depth = first + tl.arange(0, spec.depth).to(spec.index_type)
             latent = load_field(spec.content, cache.content, places, depth)
+            if latent.dtype == tl.uint8:
+                latent = decode_e4m3(latent, spec.native_fp8)
             if spec.content.groups:
                 scale = scale_addresses(spec.content, cache, places) + first // spec.content.padded_group
-                latent = decode_e4m3(latent, spec.native_fp8) * tl.load(scale, mask=places.stored, other=0.0)[:, None]
+                latent *= load_cache_scales(spec.content, scale, places.stored)[:, None]
             if weight.scales.base is None:
                 stored = live(column < columns, depth, spec.content.width)
                 matrix = tl.load(codes[:, None] + depth[None, :] * weight.by_column, mask=stored, other=0.0)
             else:
                 matrix = load_weights(spec, codes, scales, first, spec.content.width, spec.depth).to(spec.element)
-            if spec.content.groups or latent.dtype != spec.element:
+            if cache.content.base.dtype.element_ty != spec.element:
                 acc = add_product(spec, acc, latent, tl.trans(matrix))
             else:
                 acc = tl.dot(latent, tl.trans(matrix), acc, input_precision=spec.precision)
@@ -64,6 +75,6 @@ def expand_latent(
         tl.store(out_row[:, None] + column[None, :], acc.to(spec.element), mask=(column < columns)[None, :])
         if spec.rope is not None and column_block == 0:
             place = columns_of(spec, spec.rope)
-            rope = load_field(spec.rope, cache.rope, places, place).to(spec.element)
+            rope = as_operand(spec, load_field(spec.rope, cache.rope, places, place))
             rope_row = rope_out.base + sequence * rope_out.by_matrix + key * spec.rope.width
             tl.store(rope_row[:, None] + place[None, :], rope, mask=live(lane >= 0, place, spec.rope.width))

@@ -4,8 +4,16 @@ import triton
 import triton.language as tl
 
 from ..steps.arguments import Bounds, Cache, Computed, Matrices, PerQuery
-from ..steps.codes import decode_e4m3
-from ..steps.paging import columns_of, load_field, locate, look_up, open_keys, scale_addresses
+from ..steps.paging import (
+    as_operand,
+    columns_of,
+    load_cache_scales,
+    load_field,
+    locate,
+    look_up,
+    open_keys,
+    scale_addresses,
+)
 from ..steps.queries import QueryRows, Visible, address_of, apply_mask, find_queries, find_span, load_rows, load_visible
 from ..steps.selection import break_ties, find_threshold, nth_set_bit, with_flags
 
@@ -44,22 +52,14 @@ def indexer_scores(
         weighted = tl.maximum(product, 0.0, propagate_nan=tl.PropagateNan.ALL) * weight[None, :]
         score = tl.sum(weighted.reshape(spec.keys, spec.rows, spec.padded_heads), 2)
         if spec.content.groups:
-            score *= tl.load(scale_addresses(spec.content, cache, places), mask=places.stored, other=0.0)[:, None]
+            score *= load_cache_scales(spec.content, scale_addresses(spec.content, cache, places), places.stored)[
+                :, None
+            ]
         if key_scales.base is not None:
             scale = key_scales.base + places.page * key_scales.by_row + places.offset * key_scales.by_column
             score *= tl.load(scale, mask=places.stored, other=0.0).to(tl.float32)[:, None]
         # Rows of `scores` are padded to whole tiles, and the selection applies the bounds.
         tl.store(score_row[None, :] + key[:, None], score, mask=rows.is_query[None, :])
-
-
-@triton.jit
-def as_operand(spec: tl.constexpr, tile: tl.tensor) -> tl.tensor:
-    """8-bit floats arrive as bytes."""
-    if spec.element == tl.float8e4nv:
-        tile = tile.to(tl.float8e4nv, bitcast=True)
-    elif tile.dtype == tl.uint8:
-        tile = decode_e4m3(tile, spec.native_fp8)
-    return tile.to(spec.element)
 
 
 @triton.jit

@@ -100,6 +100,7 @@ class Teams(NamedTuple):
 class Results(NamedTuple):
     out: PerQuery
     lse: PerQuery
+    maximum: PerQuery  # the largest score
     sinks: PerQuery
     heads: tl.tensor
     # What a split block leaves for the merge.

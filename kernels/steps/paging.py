@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from .arguments import Cache, Pages
-from .codes import decode_e4m3
+from .codes import decode_e4m3, encode_e4m3, scale_values
 from .queries import live
 
 
@@ -86,23 +86,49 @@ def scale_addresses(field: tl.constexpr, cache: Cache, places: Places) -> tl.ten
     """Of each row's first scale, in an 8-bit cache."""
     if field.scales_after_page:
         page = cache.content.base + places.page * cache.content.by_page
-        addresses = page + cache.page_size * field.width + places.offset * (4 * field.groups)
+        addresses = page + cache.page_size * field.row_stride + places.offset * field.scale_bytes
     else:
-        addresses = row_addresses(field, cache.content, places) + field.width
-    return addresses.to(tl.pointer_type(tl.float32))
+        addresses = row_addresses(field, cache.content, places) + (field.width + field.tail)
+    return addresses if field.exponents else addresses.to(tl.pointer_type(tl.float32))
+
+
+@triton.jit
+def load_cache_scales(field: tl.constexpr, addresses: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    return scale_values(tl.load(addresses, mask=wanted, other=0), "e8m0" if field.exponents else "float32", False)
+
+
+@triton.jit
+def tail_of(field: tl.constexpr, pages: Pages, places: Places, column: tl.tensor) -> tuple:
+    """The addresses of a tile's values, right for those in bf16 that end an 8-bit row, and a mask of these."""
+    first = (row_addresses(field, pages, places) + field.coded).to(tl.pointer_type(tl.bfloat16))
+    is_tail = live(places.stored, column, field.width) & (column >= field.coded)[None, :]
+    return first[:, None] + (column - field.coded)[None, :], is_tail
 
 
 @triton.jit
 def load_field(field: tl.constexpr, pages: Pages, places: Places, column: tl.tensor) -> tl.tensor:
     """As they are stored."""
     addresses = row_addresses(field, pages, places)[:, None] + column[None, :] * pages.by_column
-    return tl.load(addresses, mask=live(places.stored, column, field.width), other=0)
+    return tl.load(addresses, mask=live(places.stored, column, field.coded), other=0)
+
+
+@triton.jit
+def as_operand(spec: tl.constexpr, tile: tl.tensor) -> tl.tensor:
+    """In the products' type. 8-bit floats arrive as bytes."""
+    if spec.element == tl.float8e4nv:
+        tile = tile.to(tl.float8e4nv, bitcast=True)
+    elif tile.dtype == tl.uint8:
+        tile = decode_e4m3(tile, spec.native_fp8)
+    return tile.to(spec.element)
 
 
 @triton.jit
 def store_field(field: tl.constexpr, pages: Pages, places: Places, column: tl.tensor, tile: tl.tensor) -> None:
+    if pages.base.dtype.element_ty == tl.uint8 and tile.dtype != tl.uint8:
+        wide = tile.to(tl.float32)
+        tile = encode_e4m3(tl.where(wide > 448.0, 448.0, tl.where(wide < -448.0, -448.0, wide)))
     addresses = row_addresses(field, pages, places)[:, None] + column[None, :] * pages.by_column
-    tl.store(addresses, tile.to(pages.base.dtype.element_ty), mask=live(places.stored, column, field.width))
+    tl.store(addresses, tile.to(pages.base.dtype.element_ty), mask=live(places.stored, column, field.coded))
 
 
 @triton.jit
@@ -112,7 +138,10 @@ def load_content(spec: tl.constexpr, cache: Cache, places: Places, column: tl.te
     if spec.content.groups:
         group = tl.arange(0, spec.content.padded_groups)
         addresses = scale_addresses(spec.content, cache, places)[:, None] + group[None, :]
-        scales = tl.load(addresses, mask=live(places.stored, group, spec.content.groups), other=0.0)
+        scales = load_cache_scales(spec.content, addresses, live(places.stored, group, spec.content.groups))
         grouped = decode_e4m3(tile, spec.native_fp8).reshape(spec.keys, group.shape[0], spec.content.padded_group)
         tile = (grouped * scales[:, :, None]).to(spec.element).reshape(tile.shape)
-    return tile.to(spec.element)
+    if spec.content.tail:
+        tail, is_tail = tail_of(spec.content, cache.content, places, column)
+        tile = tl.where(is_tail, tl.load(tail, mask=is_tail).to(spec.element), tile)
+    return as_operand(spec, tile)

@@ -113,6 +113,9 @@ def finish_softmax(
     lse = log_sum_exp(spec, row_max, tl.where(row_sum == 0, 1.0, row_sum))
     factor = tl.where(row_sum == 0, 0.0, 1 / row_sum)
     part = parts_of(spec, results, rows, tiles)
+    if results.maximum.base is not None:
+        natural = row_max if spec.biased else row_max * LN2
+        tl.atomic_max(address_of(results.maximum, rows), natural, mask=rows.is_query, sem="relaxed")
     if tiles.whole:
         if results.sinks.base is not None:
             factor = tl.where(row_sum == 0, 0.0, factor / (1 + sink_odds(spec, results, rows, row_max, lse, factor)))

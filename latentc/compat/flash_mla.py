@@ -18,8 +18,6 @@ from ..ir.checks import FLOATS, INTEGERS, expect, expect_together, expect_within
 
 __all__ = ["FlashMLASchedMeta", "flash_mla_sparse_fwd", "flash_mla_with_kvcache", "get_mla_metadata"]
 
-# The log-sum-exp of scores this many times larger, scaled back, exceeds their maximum by at most ln(k) / 2^18.
-_SHARPNESS = 2.0**18
 # DeepSeek-V4.1's rows have this many values and no rope part.
 _V41_WIDTH = 512
 
@@ -51,6 +49,8 @@ def flash_mla_with_kvcache(
     extra_indices_in_kvcache: Tensor | None = None,
     topk_length: Tensor | None = None,
     extra_topk_length: Tensor | None = None,
+    out: Tensor | None = None,
+    enable_batch_invariant: bool = False,
     *,
     cache_format: str | None = None,
     kernels: str = "auto",
@@ -58,9 +58,11 @@ def flash_mla_with_kvcache(
 ) -> tuple[Tensor, Tensor]:
     """Returns the output `[batch, queries, heads, head_dim_v]` and the log-sum-exp `[batch, heads, queries]`.
 
-    `q` is `[batch, queries, heads, width]` and `k_cache` `[blocks, block size, 1, width or bytes]`.
-    With `indices` `[batch, queries, k]`, which are slots, `block_table` and `cache_seqlens` are not read.
-    `cache_format` names the layout of both caches. Without it, 8-bit rows are taken to be "fp8_row".
+    `q` is `[batch, queries, heads, width]` and `k_cache` `[blocks, block size, key heads, width or bytes]`.
+    With `indices` `[batch, queries, k]`, which are slots, there is one key head, and `block_table` and `cache_seqlens`
+    are not read.
+    `cache_format` names the layout of both caches. Without it, 8-bit rows are "fp8_row", unless they are as long as
+    those of "fp8_page_v4".
     """
     if not isinstance(tile_scheduler_metadata, FlashMLASchedMeta):
         raise ValueError("tile_scheduler_metadata must come from this module's get_mla_metadata")
@@ -72,35 +74,37 @@ def flash_mla_with_kvcache(
         "extra_topk_length": extra_topk_length,
     }
     given = {"k_cache": k_cache, "indices": indices, "attn_sink": attn_sink, "topk_length": topk_length}
-    _expect_device(q, **given, **extra)
+    _expect_device(q, **given, **extra, out=out)
     scale = q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale
     shared = _queries(q, "head_dim_v", head_dim_v, attn_sink) | {"scale": scale, "kernels": kernels, "checked": checked}
-    _check_format(cache_format, is_fp8_kvcache)
-    caches = _caches("k_cache", k_cache, q, head_dim_v, is_fp8_kvcache)
-    if cache_format is None and is_fp8_kvcache and head_dim_v == q.shape[-1] == _V41_WIDTH:
-        _warn_of_ambiguous_rows()
+    shared["batch_invariant"] = enable_batch_invariant
+    expect("out", out, (*q.shape[:3], head_dim_v), [q.dtype])
+    stored_as = _format_of(k_cache, q, head_dim_v, cache_format, is_fp8_kvcache)
 
     if indices is None:
         sparse_only = {name: tensor is not None for name, tensor in (extra | {"topk_length": topk_length}).items()}
         _refuse(" without indices", is_fp8_kvcache=is_fp8_kvcache, **sparse_only)
-        key_end = _key_end(q, k_cache, block_table, cache_seqlens, causal, checked)
-        out, lse = MlaAttention.overload(**shared, **caches, block_table=block_table, key_end=key_end, sinks=attn_sink)
-        return out, _with_empty_rows_at_infinity(lse).transpose(1, 2).contiguous()
-
-    _refuse(" with indices", causal=causal)
-    expect_together(extra_k_cache=extra_k_cache, extra_indices_in_kvcache=extra_indices_in_kvcache)
-    slots = _listed("indices", indices, "topk_length", topk_length, q)
-    if extra_k_cache is None or extra_indices_in_kvcache is None:
-        _refuse(" without extra_k_cache", extra_topk_length=extra_topk_length is not None)
-        out, lse = _attend_to_slots(shared | caches, slots, attn_sink)
+        expect("k_cache", k_cache, ("blocks", "block size", "key heads", q.shape[-1]), FLOATS)
+        shared |= {"block_table": block_table, "sinks": attn_sink}
+        shared["key_end"] = _key_end(q, k_cache, block_table, cache_seqlens, causal, checked)
+        result, lse = _attend_by_key_head(shared, q, k_cache, head_dim_v)
     else:
-        more = _listed("extra_indices_in_kvcache", extra_indices_in_kvcache, "extra_topk_length", extra_topk_length, q)
-        extra_caches = _caches("extra_k_cache", extra_k_cache, q, head_dim_v, is_fp8_kvcache)
-        out, lse = merge_partials(
-            *_attend_to_slots(shared | caches, slots), *_attend_to_slots(shared | extra_caches, more)
-        )
-        out = (out if attn_sink is None else apply_sinks(out, lse, attn_sink)).to(q.dtype)
-    return out, _with_empty_rows_at_infinity(lse).transpose(1, 2).contiguous()
+        _refuse(" with indices", causal=causal)
+        expect_together(extra_k_cache=extra_k_cache, extra_indices_in_kvcache=extra_indices_in_kvcache)
+        first = shared | _caches("k_cache", k_cache, q, head_dim_v, stored_as)
+        slots = _listed("indices", indices, "topk_length", topk_length, q)
+        if cache_format is None and stored_as == formats.FP8_ROW and head_dim_v == q.shape[-1] == _V41_WIDTH:
+            _warn_of_ambiguous_rows()
+        if extra_k_cache is None or extra_indices_in_kvcache is None:
+            _refuse(" without extra_k_cache", extra_topk_length=extra_topk_length is not None)
+            result, lse = _attend_to_slots(first, slots, attn_sink)
+        else:
+            more = extra_indices_in_kvcache
+            more = _listed("extra_indices_in_kvcache", more, "extra_topk_length", extra_topk_length, q)
+            second = shared | _caches("extra_k_cache", extra_k_cache, q, head_dim_v, stored_as)
+            result, lse = merge_partials(*_attend_to_slots(first, slots), *_attend_to_slots(second, more))
+            result = (result if attn_sink is None else apply_sinks(result, lse, attn_sink)).to(q.dtype)
+    return result if out is None else out.copy_(result), _with_empty_rows_at_infinity(lse).transpose(1, 2).contiguous()
 
 
 def flash_mla_sparse_fwd(
@@ -113,6 +117,7 @@ def flash_mla_sparse_fwd(
     topk_length: Tensor | None = None,
     indexer_topk: int = 0,
     *,
+    out: Tensor | None = None,
     max_logits: bool = True,
     kernels: str = "auto",
     checked: bool = False,
@@ -120,23 +125,20 @@ def flash_mla_sparse_fwd(
     """Returns the output `[queries, heads, d_v]`, and the largest logit and the log-sum-exp `[queries, heads]`.
 
     `q` is `[queries, heads, width]`, `kv` `[keys, 1, width]` and `indices` `[queries, 1, k]`. An index that is
-    negative or beyond `kv` selects nothing. The largest logit costs a second pass over the selected rows;
-    without `max_logits` it is None.
+    negative or beyond `kv` selects nothing. Without `max_logits`, the largest logit is None.
     """
-    _refuse("; it must be 0", indexer_topk=indexer_topk != 0)
+    _refuse("; it must be 0, and out is a keyword", indexer_topk=isinstance(indexer_topk, Tensor) or indexer_topk != 0)
     expect("q", q, ("queries", "heads", "width"), FLOATS)
     expect("kv", kv, ("keys", 1, q.shape[-1]), FLOATS)
-    _expect_device(q, kv=kv, indices=indices, attn_sink=attn_sink, topk_length=topk_length)
+    _expect_device(q, kv=kv, indices=indices, attn_sink=attn_sink, topk_length=topk_length, out=out)
     q = q[:, None]
-    arguments = _queries(q, "d_v", d_v, attn_sink) | _caches("kv", kv[None], q, d_v, False)
-    arguments |= {"kernels": kernels, "checked": checked}
+    arguments = _queries(q, "d_v", d_v, attn_sink) | _caches("kv", kv[None], q, d_v, formats.PLAIN)
+    arguments |= {"scale": sm_scale, "with_maximum": max_logits, "kernels": kernels, "checked": checked}
+    expect("out", out, (q.shape[0], q.shape[2], d_v), [q.dtype])
     slots = _listed("indices", indices, "topk_length", topk_length, q)
-    out, lse = _attend_to_slots(arguments | {"scale": sm_scale}, slots, attn_sink)
-    largest = None
-    if max_logits:
-        _, sharpened = _attend_to_slots(arguments | {"scale": sm_scale * _SHARPNESS}, slots)
-        largest = (sharpened[:, 0] / _SHARPNESS).float()
-    return out[:, 0], largest, _with_empty_rows_at_infinity(lse[:, 0])
+    result, lse = (each[:, 0] for each in _attend_to_slots(arguments, slots, attn_sink))
+    lse, largest = (lse[..., 0], lse[..., 1].float().contiguous()) if max_logits else (lse, None)
+    return result if out is None else out.copy_(result), largest, _with_empty_rows_at_infinity(lse)
 
 
 def _refuse(circumstance: str, **is_given: bool) -> None:
@@ -145,11 +147,16 @@ def _refuse(circumstance: str, **is_given: bool) -> None:
             raise ValueError(f"{name} is not supported{circumstance}")
 
 
-def _check_format(cache_format: str | None, fp8: bool) -> None:
-    if cache_format is not None:
-        formats.expect_format(cache_format, (formats.PLAIN, formats.FP8_ROW))
-        if (cache_format == formats.FP8_ROW) != bool(fp8):
-            raise ValueError(f"cache_format is {cache_format!r}, but is_fp8_kvcache is {fp8}")
+def _format_of(cache: Tensor, q: Tensor, value_width: int, named: str | None, fp8: bool) -> str:
+    if named is not None:
+        formats.expect_format(named, formats.attention_formats())
+        if (named != formats.PLAIN) != bool(fp8):
+            raise ValueError(f"cache_format is {named!r}, but is_fp8_kvcache is {fp8}")
+        return named
+    if not fp8:
+        return formats.PLAIN
+    v4_bytes = formats.latent_bytes(formats.FP8_PAGE_V4, value_width)
+    return formats.FP8_PAGE_V4 if value_width == q.shape[-1] and cache.shape[-1:] == (v4_bytes,) else formats.FP8_ROW
 
 
 # Under torch.compile this runs while the call is traced, where a plain warning would break the graph.
@@ -157,7 +164,7 @@ def _check_format(cache_format: str | None, fp8: bool) -> None:
 def _warn_of_ambiguous_rows() -> None:
     warnings.warn(
         "latentc reads k_cache's 528-byte rows as fp8_row, with four fp32 scales each. DeepSeek-V4.1's rows are as "
-        'long, but have 16 exponent bytes and are not supported. Pass cache_format="fp8_row" if these have fp32 scales',
+        'long, but have 16 exponent bytes. Pass cache_format="fp8_row" or, for those, "fp8_row_ue8m0"',
         stacklevel=3,
     )
 
@@ -175,10 +182,10 @@ def _queries(q: Tensor, name: str, value_width: int, attn_sink: Tensor | None) -
     return {"q": q[..., :value_width], "q_rope": q[..., value_width:] if value_width < q.shape[-1] else None}
 
 
-def _caches(name: str, cache: Tensor, q: Tensor, value_width: int, fp8: bool) -> dict[str, Any]:
+def _caches(name: str, cache: Tensor, q: Tensor, value_width: int, stored_as: str) -> dict[str, Any]:
     rope_width, boundary = q.shape[-1] - value_width, value_width
-    if fp8:
-        boundary = formats.latent_bytes(formats.FP8_ROW, value_width)
+    if stored_as != formats.PLAIN:
+        boundary = formats.latent_bytes(stored_as, value_width)
         expect(
             name, cache, ("blocks", "block size", 1, boundary + 2 * rope_width), (formats.FP8, torch.int8, torch.uint8)
         )
@@ -188,8 +195,24 @@ def _caches(name: str, cache: Tensor, q: Tensor, value_width: int, fp8: bool) ->
     return {
         "latent_cache": cache[:, :, 0, :boundary],
         "rope_cache": cache[:, :, 0, boundary:] if rope_width else None,
-        "cache_format": formats.FP8_ROW if fp8 else formats.PLAIN,
+        "cache_format": stored_as,
     }
+
+
+def _attend_by_key_head(arguments: dict[str, Any], q: Tensor, cache: Tensor, value_width: int) -> tuple[Tensor, Tensor]:
+    """Neighbouring query heads share a key head."""
+    heads, key_heads = q.shape[2], cache.shape[2]
+    if not key_heads or heads % key_heads:
+        raise ValueError(f"k_cache has {key_heads} key heads, which do not divide q's {heads} heads")
+    results = []
+    for number in range(key_heads):
+        own = slice(number * heads // key_heads, (number + 1) * heads // key_heads)
+        sinks = None if arguments["sinks"] is None else arguments["sinks"][own]
+        part = _queries(q[:, :, own], "head_dim_v", value_width, sinks) | {"sinks": sinks}
+        part |= _caches("k_cache", cache[:, :, number, None], q, value_width, formats.PLAIN)
+        results.append(MlaAttention.overload(**arguments | part))
+    out, lse = (parts[0] if key_heads == 1 else torch.cat(parts, 2) for parts in zip(*results, strict=True))
+    return out, lse
 
 
 def _key_end(
@@ -223,7 +246,8 @@ def _attend_to_slots(arguments: dict[str, Any], slots: Tensor, sinks: Tensor | N
     def joined(*names: str) -> dict[str, Tensor]:
         return {name: arguments[name].flatten(0, 1)[None] for name in names if arguments[name] is not None}
 
-    if cache.shape[0] == 1 or cache.stride(0) == cache.shape[1] * cache.stride(1):
+    has_pages = formats.FORMATS[arguments["cache_format"]].scales_after_page
+    if cache.shape[0] == 1 or (cache.stride(0) == cache.shape[1] * cache.stride(1) and not has_pages):
         arguments = arguments | joined("latent_cache", "rope_cache")
     else:
         arguments = arguments | {"block_table": torch.arange(cache.shape[0], device=cache.device)[None]}

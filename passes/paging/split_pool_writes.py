@@ -213,7 +213,7 @@ def _decoded(
     cache = next((view for view in holders if _holds(view, cache_format, width, scatters[:2])), None)
     ropes = [scatter.target for scatter in scatters[2:]]
     if cache is None or (
-        ropes and (cache_format not in formats.attention_formats() or not _are_apart(cache, ropes[0], writes))
+        ropes and (formats.FORMATS[cache_format].scales_after_page or not _are_apart(cache, ropes[0], writes))
     ):
         raise Decline(f"its fields are not where the {cache_format} format has them")
     widths = [build.tracer.axes(f"{source.name}.width", shape(source)[-1]) for source in sources]

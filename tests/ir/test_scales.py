@@ -50,8 +50,8 @@ def test_no_quantisers_scale_is_refused(cache_format):
     assert not formats.is_impossible_scale(sizes[:4] / formats.FP8_MAX).any()
 
 
-@pytest.mark.parametrize("reader", READERS)
-def test_naming_a_layout_with_exponent_bytes_is_an_error(reader):
-    op = READERS[reader]()
-    with pytest.raises(ValueError, match=f"is not supported; valid values: plain, {op.cache_format}"):
+@pytest.mark.parametrize(("reader", "width"), [("attention", 128), ("indexer", 32)])
+def test_fp32_scales_are_refused_in_a_format_with_exponents(reader, width):
+    op = attention_case(**CASE, latent=width, oracle=False)[0] if reader == "attention" else READERS[reader]()
+    with pytest.raises(ValueError, match=f"If they are fp32, the format is '{op.cache_format}'"):
         run(dataclasses.replace(op, cache_format=f"{op.cache_format}_ue8m0"))

@@ -38,7 +38,34 @@ def write(cache_format, width, row_bytes):
     return build
 
 
+def stored_as(cache_format, case):
+    """`case` on a cache of zeros in another format."""
+
+    def build():
+        op = case()
+        if cache_format == formats.PLAIN:
+            return dataclasses.replace(
+                op, latent_cache=op.cache.to(formats.FP8), rope_cache=op.rope_cache.to(formats.FP8)
+            )
+        cache = torch.zeros(*op.cache.shape[:2], formats.latent_bytes(cache_format, *op.cache_row), dtype=torch.uint8)
+        name = "key_cache" if op.name == "indexer_topk" else "latent_cache"
+        return dataclasses.replace(op, **{name: cache}, cache_format=cache_format)
+
+    return build
+
+
 EVERY_ARCH = {
+    "decode, e4m3": stored_as(formats.PLAIN, attention(heads=128)),
+    "prefill, e4m3": stored_as(formats.PLAIN, attention(**PREFILL)),
+    "sparse, V4": stored_as(formats.FP8_PAGE_V4, attention(heads=64, rope=0, selected=64)),
+    "sparse, V4.1": stored_as(formats.FP8_ROW_UE8M0, attention(heads=64, rope=0, selected=64)),
+    "indexer, exponents": stored_as(formats.FP8_PAGE_UE8M0, indexer(fp8_query=True)),
+    "sparse, with the maximum": lambda: dataclasses.replace(attention(heads=128, selected=64)(), with_maximum=True),
+    "few rows, with the maximum": lambda: dataclasses.replace(attention(heads=16, selected=64)(), with_maximum=True),
+    "store V4": write(formats.FP8_PAGE_V4, 512, 584),
+    "store e4m3": lambda: dataclasses.replace(
+        write(formats.PLAIN, 512, 512)(), latent_cache=torch.zeros(2, 64, 512).to(formats.FP8)
+    ),
     "decode, 16 heads": attention(heads=16),
     "decode, 128 heads": attention(heads=128, mask="holes", left_pad=1),
     "decode, 8-bit": attention(heads=128, fp8=True),

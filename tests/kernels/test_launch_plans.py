@@ -35,6 +35,7 @@ CASES = {
     "absorbed": lambda: attention_case(**SHORT, projected=(16, 16), form="absorbed", one_buffer=True)[0],
     "expanded, ragged": lambda: attention_case(**SHORT, queries=[3, 2], projected=(16, 16), form="expanded")[0],
     "sparse": lambda: attention_case(**SHORT, selected=8, mask="additive")[0],
+    "sparse, with the maximum": lambda: dataclasses.replace(attention_case(**SHORT, selected=8)[0], with_maximum=True),
     "indexer": lambda: indexer_case(lengths=(37, 5), fp8=True, fp8_query=True)[0],
     "experts": lambda: moe_case(tokens=2, experts=4),
     "packed projection": lambda: project_case(KINDS["int4"], 2, 64, [32, 16])[0],

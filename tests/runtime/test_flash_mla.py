@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from latentc.compat import flash_mla
+from latentc.ir import MlaAttention
 from tests import cases
 
 WIDTH, VALUES, HEADS = 576, 512, 4
@@ -90,15 +91,67 @@ def test_sparse_prefill(runner):
     visible = (listed >= 0) & (listed < 50) & (torch.arange(32) < lengths[:, None])
     right, right_largest, right_lse = attend(q, kv[listed.clamp(0, 49), 0], visible, 0.3, sinks)
     assert_results(out, lse, right, right_lse)
-    torch.testing.assert_close(largest, right_largest.float(), atol=1e-4, rtol=0)
+    torch.testing.assert_close(largest, right_largest.float(), atol=1e-6, rtol=1e-5)
 
 
-def test_without_the_largest_logit_there_is_one_pass():
-    given = torch.randn(2, HEADS, WIDTH), torch.randn(9, 1, WIDTH), torch.randint(9, (2, 1, 4)), 0.3
-    with torch.profiler.profile() as profile:
-        out, largest, lse = flash_mla.flash_mla_sparse_fwd(*given, max_logits=False)
-    assert [event.name for event in profile.events()].count("latentc::sparse_attention") == 1 and largest is None
-    torch.testing.assert_close((out, lse), flash_mla.flash_mla_sparse_fwd(*given)[::2], atol=0, rtol=0)
+def test_the_largest_logit_comes_from_the_one_pass_and_is_exact_among_ties(runner):
+    q, kv = torch.randn(2, HEADS, WIDTH).bfloat16(), torch.randn(3, 1, WIDTH).bfloat16()
+    given = q, kv, torch.randint(3, (2, 1, 700)), 1e-4
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        out, largest, lse = call(runner, flash_mla.flash_mla_sparse_fwd, *given)
+    assert [event.name for event in profile.events()].count("latentc::sparse_attention") == 1
+    right = (1e-4 * q.double() @ kv[:, 0].double().T).amax(-1)
+    torch.testing.assert_close(largest.double(), right, atol=1e-7, rtol=0)
+    without = flash_mla.flash_mla_sparse_fwd(*given, max_logits=False)
+    assert without[1] is None
+    assert_results(out, lse, without[0].double(), without[2].double())
+
+
+def test_several_key_heads(runner):
+    lengths, table, sinks = torch.tensor([70, 3]).int(), cases.block_table(2, 128, 64), torch.randn(6)
+    q, keys = torch.randn(2, 1, 6, WIDTH).bfloat16(), torch.randn(2, 128, 3, WIDTH).bfloat16()
+    cache = cases.poisoned_cache(keys, lengths.tolist(), 128, table, 64)
+    out, lse = decode(runner, q, cache, table, lengths, attn_sink=sinks)
+    visible = torch.arange(128) < lengths[:, None, None]
+    right, _, right_lse = attend(q.view(2, 3, 2, WIDTH), keys.transpose(1, 2), visible, WIDTH**-0.5, sinks.view(3, 2))
+    assert_results(out, lse.mT, right.view(out.shape), right_lse.view(2, 1, 6))
+
+
+def test_results_go_into_out_and_batch_invariance_reaches_the_op(monkeypatch):
+    q, cache, one = torch.randn(1, 2, HEADS, WIDTH), torch.randn(1, 8, 1, WIDTH), torch.ones(1, dtype=torch.int32)
+    given, seen = (q, cache, 0 * one[None], 5 * one, VALUES, flash_mla.get_mla_metadata()[0]), []
+    want, out = flash_mla.flash_mla_with_kvcache(*given)[0], torch.empty(1, 2, HEADS, VALUES)
+    monkeypatch.setattr(MlaAttention, "check_values", lambda op: seen.append(op.batch_invariant))
+    assert flash_mla.flash_mla_with_kvcache(*given, out=out, enable_batch_invariant=True)[0] is out
+    assert torch.equal(out, want) and seen == [True]
+    given, strided = (q[0], cache[0], torch.randint(8, (2, 1, 4)), 0.3), torch.empty(2, 8, VALUES)[:, :HEADS]
+    assert flash_mla.flash_mla_sparse_fwd(*given, out=strided)[0] is strided
+    assert torch.equal(strided, flash_mla.flash_mla_sparse_fwd(*given)[0])
+    with pytest.raises(ValueError, match="out is a keyword"):
+        flash_mla.flash_mla_sparse_fwd(*given, VALUES, None, None, strided)
+
+
+@pytest.mark.parametrize("cache_format", ["fp8_page_v4", "fp8_row_ue8m0"])
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_window_and_a_selection_in_deepseek_v4s_layouts(runner, cache_format):
+    def scope(blocks, block_size):
+        pages, rows = cases.pack_with_exponents(torch.randn(blocks, block_size, VALUES).bfloat16(), cache_format)
+        # FlashMLA pads a block to a multiple of 576 bytes.
+        padded = torch.nn.functional.pad(pages.flatten(1), (0, -pages[0].numel() % 576), value=255)
+        indices = torch.randint(-1, blocks * block_size, (2, 1, 16), dtype=torch.int32)
+        cache = padded[:, : pages[0].numel()].view(blocks, block_size, 1, -1).view(torch.float8_e4m3fn)
+        return cache, indices, rows.flatten(0, 1)[indices.long()]
+
+    q, sinks = torch.randn(2, 1, HEADS, VALUES).bfloat16(), torch.randn(HEADS)
+    (cache, indices, keys), (more_cache, more, more_keys) = scope(3, 16), scope(9, 2)
+    settings = dict(extra_k_cache=more_cache, extra_indices_in_kvcache=more, attn_sink=sinks, is_fp8_kvcache=True)
+    named = {"fp8_page_v4": {}}.get(cache_format, dict(cache_format=cache_format))
+    out, lse = decode(runner, q, cache, indices=indices, **settings, **named)
+    right, _, right_lse = attend(
+        q, torch.cat([keys, more_keys], 2), torch.cat([indices, more], 2) >= 0, 512**-0.5, sinks
+    )
+    assert cache.shape[-1] == {"fp8_page_v4": 584, "fp8_row_ue8m0": 528}[cache_format]
+    assert_results(out, lse.mT, right, right_lse)
 
 
 def test_positional_arguments_are_in_flash_mlas_order():
@@ -107,7 +160,8 @@ def test_positional_arguments_are_in_flash_mlas_order():
 
     assert positional(flash_mla.flash_mla_with_kvcache) == (
         "q k_cache block_table cache_seqlens head_dim_v tile_scheduler_metadata num_splits softmax_scale causal "
-        "is_fp8_kvcache indices attn_sink extra_k_cache extra_indices_in_kvcache topk_length extra_topk_length"
+        "is_fp8_kvcache indices attn_sink extra_k_cache extra_indices_in_kvcache topk_length extra_topk_length "
+        "out enable_batch_invariant"
     )
     assert positional(flash_mla.flash_mla_sparse_fwd) == "q kv indices sm_scale d_v attn_sink topk_length indexer_topk"
 
@@ -121,7 +175,9 @@ def test_what_is_not_supported_is_refused_by_name():
     for name, wrong, others in [
         ("num_splits", one, {}),
         ("tile_scheduler_metadata", one, {}),
-        ("k_cache", torch.zeros(2, 64, 2, WIDTH), {}),
+        ("k_cache", torch.zeros(2, 64, 3, WIDTH), {}),
+        ("k_cache", torch.zeros(2, 64, 2, WIDTH), {"indices": indices}),
+        ("out", torch.zeros(1, 1, HEADS, WIDTH), {}),
         ("k_cache", torch.zeros(2, 64, 1, 584, dtype=torch.uint8), {"indices": indices, "is_fp8_kvcache": True}),
         ("is_fp8_kvcache", True, {"k_cache": torch.zeros(2, 64, 1, 656, dtype=torch.uint8)}),
         ("head_dim_v", 640, {}),
@@ -169,9 +225,8 @@ def test_ambiguous_rows_keep_their_meaning_and_warn_unless_they_are_named():
             assert torch.equal(function(**given)[0], out)
 
 
-def test_deepseek_v41_rows_are_refused():
+def test_deepseek_v41_rows_are_refused_unless_they_are_named():
     given, _ = rows_of_528_bytes(exponent_bytes=True)
-    with pytest.warns(UserWarning, match="528-byte"), pytest.raises(ValueError, match=r"impossible.*V4\.1"):
+    with pytest.warns(UserWarning, match="528-byte"), pytest.raises(ValueError, match=r"impossible.*'fp8_row_ue8m0'"):
         flash_mla.flash_mla_with_kvcache(**given)
-    with pytest.raises(ValueError, match=r"V4\.1's row, is not supported"):
-        flash_mla.flash_mla_with_kvcache(**given, cache_format="fp8_row_ue8m0")
+    assert flash_mla.flash_mla_with_kvcache(**given, cache_format="fp8_row_ue8m0")[0].isfinite().all()

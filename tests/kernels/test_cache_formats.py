@@ -1,0 +1,91 @@
+"""The formats with exponents for scales, and e4m3 without scales: written bit for bit, and read as their values."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from latentc.ir import KvUpdate, formats
+from tests import cases
+
+WIDTHS = {formats.FP8_PAGE_V4: 512, formats.FP8_ROW_UE8M0: 512, formats.FP8_PAGE_UE8M0: 128}
+exactly = cases.Runner("reference")
+
+
+def in_float64(op, **caches):
+    floats = {name: each.double() for name, each in (op.tensors() | caches).items() if each.is_floating_point()}
+    return dataclasses.replace(op, **floats)
+
+
+def uneven(*shape):
+    """Each 32 values have a size of their own."""
+    sizes = 2.0 ** torch.randint(-6, 2, (*shape[:-1], -(-shape[-1] // 32)))
+    return (torch.randn(shape) * sizes.repeat_interleave(32, -1)[..., : shape[-1]]).bfloat16()
+
+
+@pytest.mark.parametrize(
+    ("cache_format", "width"), [*WIDTHS.items(), (formats.FP8_PAGE_V4, 100), (formats.FP8_ROW_UE8M0, 72)]
+)
+def test_a_write_gives_an_independent_packers_bytes_and_touches_no_other_row(runner, cache_format, width):
+    before, rows, slots = uneven(3, 5, width), uneven(7, width), torch.tensor([14, 0, -1, 6, 5, 9, 2])
+    rows[1], rows[3, -1] = 0, 1e4
+    after = before.clone()
+    after.flatten(0, 1)[slots[slots >= 0]] = rows[slots >= 0]
+    cache, want = (cases.pack_with_exponents(each, cache_format)[0] for each in (before, after))
+    given = dict(latent_cache=cache, rope_cache=None, latent=rows, rope=None, slot_mapping=slots)
+    runner(KvUpdate(**given, cache_format=cache_format))
+    assert torch.equal(cache, want)
+
+
+def test_a_write_to_e4m3_rounds_to_nearest_and_saturates(runner):
+    rows = torch.randn(4, 48) * 30
+    rows[0, [0, 1, 2, 40, 41]] = torch.tensor([1e3, -torch.inf, torch.nan, -470, torch.inf])
+    cache = torch.zeros(1, 5, 48).to(formats.FP8)
+    (latents, ropes), (latent, rope) = cache.split([32, 16], -1), rows.split([32, 16], -1)
+    runner(KvUpdate(latent_cache=latents, rope_cache=ropes, latent=latent, rope=rope, slot_mapping=torch.arange(4)))
+    want = torch.cat([rows.clamp(-448, 448).to(formats.FP8).float(), torch.zeros(1, 48)])
+    torch.testing.assert_close(cache[0].float(), want, atol=0, rtol=0, equal_nan=True)
+
+
+WAYS = {
+    "decode": {},
+    "contiguous": dict(page_size=None),
+    "selected": dict(selected=24, queries=2),
+    "expanded": dict(projected=(16, 16), form="expanded", queries=3),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("cache_format", [formats.PLAIN, formats.FP8_PAGE_V4, formats.FP8_ROW_UE8M0])
+def test_attention_reads_the_decoded_values(runner, cache_format, way):
+    rope = 16 * (cache_format == formats.PLAIN)
+    op, _ = cases.attention_case((37, 5), latent=192, rope=rope, dtype=torch.bfloat16, oracle=False, **WAYS[way])
+    if cache_format == formats.PLAIN:
+        stored = decoded = {name: getattr(op, name).to(formats.FP8) for name in ("latent_cache", "rope_cache")}
+    else:
+        cache, values = cases.pack_with_exponents(uneven(*op.cache.shape), cache_format)
+        for field in formats.values_and_scales(cache, cache_format, 192):
+            field[op.cache[..., 0].isnan()] = 255
+        stored, decoded = dict(latent_cache=cache, cache_format=cache_format), dict(latent_cache=values)
+    cases.assert_attends(runner, dataclasses.replace(op, **stored), exactly(in_float64(op, **decoded)))
+
+
+def test_the_indexer_reads_a_page_with_exponents(runner):
+    op, _ = cases.indexer_case(dtype=torch.bfloat16)
+    cache, values = cases.pack_with_exponents(uneven(*op.cache.shape), formats.FP8_PAGE_UE8M0)
+    want = exactly(in_float64(op, key_cache=values))
+    scores, indices = runner(dataclasses.replace(op, key_cache=cache, cache_format=formats.FP8_PAGE_UE8M0))
+    assert torch.equal(indices, want[1])
+    torch.testing.assert_close(scores.double(), want[0], atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "way", [{}, dict(mask="additive"), dict(projected=(16, 16), form="expanded"), dict(softcap=2.0)]
+)
+def test_the_largest_score_beside_the_log_sum_exp(runner, way):
+    op, want = cases.attention_case((300, 0, 40), queries=2, selected=200, **way)
+    out, both = runner(dataclasses.replace(op, with_maximum=True))
+    cases.assert_attention((out, both[..., 0]), want, torch.float32)
+    # With one key at a time, the log-sum-exp is that key's score.
+    alone = [exactly(dataclasses.replace(op, indices=index))[1] for index in op.indices.split(1, -1)]
+    torch.testing.assert_close(both[..., 1], torch.stack(alone).amax(0), atol=1e-5, rtol=1e-5)
