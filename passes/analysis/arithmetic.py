@@ -7,7 +7,7 @@ import torch
 
 from ..graph import arguments
 from .access import Access, Axis, ScaleFactor
-from .contraction import Contraction, as_fused_sum
+from .contraction import CONTRACTIONS, Contraction, as_fused_sum
 from .tracer import Tracer
 
 _DIVISIONS = ("div", "true_divide", "divide")
@@ -63,8 +63,13 @@ def as_scaled_by_tensor(tracer: Tracer, access: Access, key: Sequence[Axis]) -> 
         for tensor, other, divides in _factors(tracer, access)
         if isinstance(other, Access) and not tracer.look(other).varies_along(key)
     ]
-    # With a single key either factor would do, so the likelier one is taken: the larger, or else the computed one.
-    return max(readings, key=lambda way: (len(way[0].axes), bool(tracer.computed_by(way[0]))), default=None)
+
+    def likelihood(way: tuple[Access, ScaleFactor]) -> tuple[int, bool, bool]:
+        is_product = tracer.computed_by(scaled(tracer, way[0])[1]) in CONTRACTIONS
+        return len(way[0].axes), is_product, bool(tracer.computed_by(way[0]))
+
+    # With a single key either factor would do, so the likelier one is taken: the larger, a product, a computed one.
+    return max(readings, key=likelihood, default=None)
 
 
 def as_branches(tracer: Tracer, access: Access) -> tuple[Access, Any, Any] | None:

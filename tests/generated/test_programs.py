@@ -69,6 +69,10 @@ def test_keys_from_one_page_are_not_reported_as_experts():
     ).lowered
 
 
+def test_doras_scales_on_a_single_key_are_no_bias():
+    assert check(Program(batch=1, past=0, read="live", projection="dora", core="matmul", sink=True)).lowered
+
+
 def test_a_scale_for_each_head_on_a_single_score():
     assert check(Program(batch=1, write="no cache", core="matmul", scale="per head")).lowered
 
