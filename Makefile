@@ -4,6 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 NEWEST := $(VENV)/newest-torch
 OLDEST := $(VENV)/oldest-transformers
+VLLM ?= 0.24.0 0.35.0 0.36.0
 # Plugins are named, because the pinned huggingface_hub has one that the older release lacks.
 PYTEST = OMP_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/python -m pytest -q -p xdist.plugin \
 	-n logical --maxprocesses 8 --dist worksteal
@@ -11,7 +12,7 @@ PYTEST = OMP_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/python -m pyt
 # The environments are installed without bytecode, and keep that of the modules which they import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-oldest test-newest test-install lint
+.PHONY: demo test test-all test-oldest test-newest test-install test-vllm lint
 
 demo: $(READY)
 	$(BIN)/latentc demo
@@ -35,6 +36,10 @@ test-newest: $(NEWEST)/.ready
 test-install: $(READY)
 	tests/install.sh $(abspath $(BIN))/python
 
+# vLLM's own engine, on the CPU. Each release is laid over the pinned torch, without the packages that only a GPU needs.
+test-vllm: $(VLLM:%=$(VENV)/vllm-%/.ready)
+	set -e; for release in $(VLLM); do PYTHONPATH=$(abspath $(VENV))/vllm-$$release $(PYTEST) tests/vllm_plugin; done
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -47,6 +52,11 @@ $(READY): pyproject.toml requirements-dev.txt
 
 $(OLDEST)/.ready: $(READY)
 	$(BIN)/pip install --quiet --no-compile --upgrade --target $(OLDEST) transformers==5.17.0
+	touch $@
+
+$(VENV)/vllm-%/.ready: $(READY) requirements-vllm.txt
+	$(BIN)/pip install --quiet --no-compile --upgrade --target $(@D) -r requirements-vllm.txt
+	$(BIN)/pip install --quiet --no-compile --upgrade --target $(@D) --no-deps vllm==$* xgrammar==0.2.9
 	touch $@
 
 $(NEWEST)/.ready: pyproject.toml requirements-newest.txt

@@ -23,14 +23,15 @@ SETTINGS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder")
-    folder = parser.parse_args().folder
+    parser.add_argument("--latentc", action="store_true", help="with latentc as its attention backend")
+    options = parser.parse_args()
     os.environ.update(SETTINGS)
     import vllm
 
     engine = vllm.LLM(
-        folder, skip_tokenizer_init=True, enable_prefix_caching=False, max_model_len=PROMPT + 2 * STEPS,
+        options.folder, skip_tokenizer_init=True, enable_prefix_caching=False, max_model_len=PROMPT + 2 * STEPS,
         max_num_seqs=BATCH, gpu_memory_utilization=0.3, kv_cache_memory_bytes=2 << 30,
-        compilation_config={"cudagraph_capture_sizes": [1, BATCH]},
+        compilation_config={"cudagraph_capture_sizes": [1, BATCH]}, attention_backend="CUSTOM" if options.latentc else None,
     )  # fmt: skip
     prompts = [{"prompt_token_ids": random.Random(row).choices(range(10000), k=PROMPT)} for row in range(BATCH)]
 

@@ -54,16 +54,16 @@ def test_the_examples_for_contributors(run):
         assert run("\n".join(examples("CONTRIBUTING.md")))["results"]
 
 
-@pytest.mark.parametrize("form", [0, 1])
-def test_the_readmes_examples_on_a_small_model(form, run, monkeypatch):
+def test_the_readmes_example_on_a_small_model(run, monkeypatch):
     model = families.build("deepseek_v2", dtype=torch.bfloat16, num_hidden_layers=1)
     model.generation_config.max_new_tokens = 2
     monkeypatch.setattr(model, "cuda", lambda: model)
     monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", lambda name, dtype: model)
     monkeypatch.setattr(transformers.CompileConfig, "_compile_all_devices", True)
-    names = {name: getattr(transformers, name) for name in ("AutoModelForCausalLM", "CompileConfig")}
+    tokenizer = mock.Mock(return_value=transformers.BatchEncoding({"input_ids": families.prompt()[0]}))
+    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda name: tokenizer)
     with latentc.record() as reports:
-        run(examples("README.md")[form], **names, model=model, inputs={"input_ids": families.prompt()[0]})
+        run(*examples("README.md"))
     assert reports and all(report.ops["mla_attention"] == 1 for report in reports)
 
 
