@@ -31,7 +31,8 @@ def main() -> None:
     engine = vllm.LLM(
         options.folder, skip_tokenizer_init=True, enable_prefix_caching=False, max_model_len=PROMPT + 2 * STEPS,
         max_num_seqs=BATCH, gpu_memory_utilization=0.3, kv_cache_memory_bytes=2 << 30,
-        compilation_config={"cudagraph_capture_sizes": [1, BATCH]}, attention_backend="CUSTOM" if options.latentc else None,
+        compilation_config={"cudagraph_capture_sizes": [1, BATCH]},
+        attention_backend="CUSTOM" if options.latentc else None,
     )  # fmt: skip
     prompts = [{"prompt_token_ids": random.Random(row).choices(range(10000), k=PROMPT)} for row in range(BATCH)]
 

@@ -14,11 +14,11 @@ backend = pytest.importorskip("vllm.v1.attention.backend")
 
 @pytest.mark.parametrize("width", [1, 3])
 def test_a_padded_step_is_seen_through_the_metadata_of_its_capture(width):
-    from latentc.integrations.vllm.metadata import MetadataBuilder
+    from latentc.integrations.vllm.metadata import RequestsBuilder
 
     config = mock.Mock(speculative_config=None, **{"scheduler_config.max_num_batched_tokens": 64})
     config.parallel_config.decode_context_parallel_size = 1
-    builder = MetadataBuilder(mock.Mock(block_size=64), [], config, torch.device("cpu"))
+    builder = RequestsBuilder(mock.Mock(block_size=64), [], config, torch.device("cpu"))
     builder.expands, builder.reorder_batch_threshold = True, width
     lengths, table = torch.zeros(4, dtype=torch.int32), torch.zeros(4, 8, dtype=torch.int32)
 
@@ -26,7 +26,8 @@ def test_a_padded_step_is_seen_through_the_metadata_of_its_capture(width):
         lengths.copy_(torch.tensor([*real, 0, 0, 0][:4]))
         starts = (width * torch.arange(5).clamp_max(len(real))).int()
         step = backend.CommonAttentionMetadata(
-            query_start_loc=starts, query_start_loc_cpu=starts, seq_lens=lengths, num_reqs=4, num_actual_tokens=4 * width,
+            query_start_loc=starts, query_start_loc_cpu=starts, seq_lens=lengths, num_reqs=4,
+            num_actual_tokens=4 * width,
             max_query_len=width, max_seq_len=max(real), block_table_tensor=table, slot_mapping=torch.arange(4 * width),
         )  # fmt: skip
         return builder.build(0, step).absorbed

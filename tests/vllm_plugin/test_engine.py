@@ -22,7 +22,8 @@ HERE = Path(__file__).parent
 ENVIRONMENT = dict(
     # With no device named, vLLM keeps Triton.
     CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1", VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1",
-    VLLM_CPU_OMP_THREADS_BIND="nobind", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", HF_HUB_OFFLINE="1", VLLM_DISABLE_COMPILE_CACHE="1",
+    VLLM_CPU_OMP_THREADS_BIND="nobind", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", HF_HUB_OFFLINE="1",
+    VLLM_DISABLE_COMPILE_CACHE="1",
     PYTHONPATH=os.pathsep.join([str(HERE / "site"), str(HERE.parent.parent), os.environ.get("PYTHONPATH", "")]),
 )  # fmt: skip
 NO_EXPERTS = dict(first_k_dense_replace=2)
@@ -129,7 +130,8 @@ def test_drafts_from_an_mtp_layer(serve, family):
     model = families.build(family, **settings)
     width = model.config.hidden_size
     mtp = model.model.layers[1].state_dict() | {
-        "enorm.weight": torch.ones(width), "hnorm.weight": torch.ones(width), "eh_proj.weight": torch.eye(width, 2 * width),
+        "enorm.weight": torch.ones(width), "hnorm.weight": torch.ones(width),
+        "eh_proj.weight": torch.eye(width, 2 * width),
         "shared_head.norm.weight": torch.ones(width), "shared_head.head.weight": model.lm_head.weight,
         "embed_tokens.weight": model.model.embed_tokens.weight,
     }  # fmt: skip

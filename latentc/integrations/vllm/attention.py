@@ -113,19 +113,17 @@ class LatentcImpl(MLAAttentionImpl):
             slots, factor = slot_mapping.flatten(), self._cache_scale
             rows = (each[: len(slots)].flatten(1) for each in (kv_c_normed, k_pe))
             latent, rope = (each if factor == 1 else each.float() / factor for each in rows)
-            rope = rope if self.qk_rope_head_dim else None
-            KvUpdate.overload(
-                **self._caches(kv_cache), latent=latent, rope=rope, slot_mapping=slots, allow_repeats=True
-            )
+            parts = {"latent": latent, "rope": rope if self.qk_rope_head_dim else None}
+            KvUpdate.overload(**self._caches(kv_cache), **parts, slot_mapping=slots, allow_repeats=True)
 
     def forward_mha(
         self, q: Tensor, kv_c_normed: Tensor, k_pe: Tensor, kv_c_and_k_pe_cache: Tensor, attn_metadata: EngineMetadata,
         k_scale: Tensor, output: Tensor, output_scale: Tensor | None = None,
     ) -> None:  # fmt: skip
         """The new tokens are in the cache by now, so a first chunk and a later one are the same call."""
-        parts = q.split([self.qk_nope_head_dim, self.qk_rope_head_dim], -1)
+        q, q_rope = q.split([self.qk_nope_head_dim, self.qk_rope_head_dim], -1)
         weights = {"key_weight": self.layer.W_UK_T, "value_weight": self.layer.W_UV.mT}
-        out, _ = self._attend(MlaAttention, attn_metadata.expanded, *parts, kv_c_and_k_pe_cache, **weights)
+        out, _ = self._attend(MlaAttention, attn_metadata.expanded, q, q_rope, kv_c_and_k_pe_cache, **weights)
         output.copy_(out.flatten(1))
 
     def forward_mqa(

@@ -8,12 +8,12 @@ from vllm.v1.attention.backend import AttentionBackend
 from ...kernels.targets import OLDEST_ARCH
 from ...lowering.hopper import TILE
 from .attention import FLASH_MLA_ROWS, LatentcImpl
-from .metadata import MetadataBuilder
+from .metadata import RequestsBuilder
 
 _FLASH_MLA_ROW_BYTES = 656
 
 
-class AttentionMetadataBuilder(MetadataBuilder):
+class LayerRequestsBuilder(RequestsBuilder):
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         layers = [vllm_config.compilation_config.static_forward_context[name] for name in layer_names]
@@ -36,8 +36,8 @@ class LatentcBackend(AttentionBackend):
         return LatentcImpl
 
     @staticmethod
-    def get_builder_cls() -> type[MetadataBuilder]:
-        return AttentionMetadataBuilder
+    def get_builder_cls() -> type[RequestsBuilder]:
+        return LayerRequestsBuilder
 
     @staticmethod
     def get_kv_cache_shape(

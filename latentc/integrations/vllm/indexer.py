@@ -11,7 +11,7 @@ from vllm.v1.attention.backend import AttentionBackend
 
 from ...ir import IndexerTopk, KvUpdate, formats
 from ...lowering.operands import SCRATCH_BYTES
-from .metadata import MetadataBuilder
+from .metadata import RequestsBuilder
 
 _OP = "latentc::vllm_indexer"
 
@@ -22,8 +22,8 @@ class IndexerBackend(AttentionBackend):
         return "LATENTC_INDEXER"
 
     @staticmethod
-    def get_builder_cls() -> type[MetadataBuilder]:
-        return MetadataBuilder
+    def get_builder_cls() -> type[RequestsBuilder]:
+        return RequestsBuilder
 
     @staticmethod
     def get_kv_cache_shape(

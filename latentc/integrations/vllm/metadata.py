@@ -33,7 +33,7 @@ class EngineMetadata(MLACommonMetadata):
     seq_lens: Tensor | None = None
 
 
-class MetadataBuilder(AttentionMetadataBuilder):
+class RequestsBuilder(AttentionMetadataBuilder):
     _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
     reorder_batch_threshold: int
     expands = False  # whether prefills are set apart
