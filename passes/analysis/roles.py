@@ -93,7 +93,9 @@ def _is_cached(writes: Writes, rows: Access, key: tuple[Axis, ...]) -> bool:
         while op_name(origin(first)) in CONCATENATIONS:
             first = arguments(origin(first))["tensors"][0]
         return not rows.index[given["dim"]].axes.isdisjoint(key) and _is_state(first)
-    held = rows.node.all_input_nodes[0] if op_name(rows.node) in GATHERS else rows.node
+    # The tracer stops where gathered pages are flattened into keys.
+    source = origin(rows.node)
+    held = source.all_input_nodes[0] if op_name(source) in GATHERS else rows.node
     return bool(writes.to(held)) and _is_state(held)
 
 

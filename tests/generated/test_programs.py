@@ -9,7 +9,7 @@ import latentc
 from tests.generated.checking import check
 from tests.generated.inputs import arguments, values
 from tests.generated.layer import layer
-from tests.generated.program import Program
+from tests.generated.program import IN_PLACE, Program
 from tests.generated.search import run, summary
 
 
@@ -67,6 +67,11 @@ def test_keys_from_one_page_are_not_reported_as_experts():
     assert check(
         Program(batch=1, past=1, write="pages", read="live", form="split", projection="matmul", core="baddbmm")
     ).lowered
+
+
+@pytest.mark.parametrize("write", IN_PLACE)
+def test_a_cached_latent_need_not_be_narrower_than_its_heads(write):
+    assert check(Program(heads=2, rope=0, write=write)).lowered
 
 
 def test_doras_scales_on_a_single_key_are_no_bias():
