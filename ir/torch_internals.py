@@ -109,6 +109,11 @@ def mark_varying(tensor: torch.Tensor, *dims: int) -> None:
             torch._dynamo.maybe_mark_dynamic(tensor, dim)
 
 
+def example_of(node: fx.Node) -> Any:
+    """In a rewritten graph, whose placeholders are still Dynamo's."""
+    return node.meta.get("val", node.meta.get("example_value"))
+
+
 def has_static_address(placeholder: fx.Node) -> bool:
     """Whether Dynamo knows this input as a parameter, a buffer or a tensor that was marked."""
     return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))

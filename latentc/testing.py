@@ -68,7 +68,7 @@ class Rewritten:
         """The bytes of the largest tensor that the last graph makes itself. Sizes must be static."""
 
         def memories(nodes: Any) -> set[torch.UntypedStorage]:
-            values = (node.meta.get("val", node.meta.get("example_value")) for node in nodes)
+            values = map(internals.example_of, nodes)
             return {value.untyped_storage() for value in values if isinstance(value, torch.Tensor)}
 
         graph = self.graphs[-1]

@@ -9,7 +9,7 @@ from torch import fx
 
 from ..ir import Op, op_class
 from ..ir.op import named_arguments
-from ..ir.torch_internals import settle_assembler
+from ..ir.torch_internals import example_of, settle_assembler
 from ..ir.verifier import nodes_of
 from ..kernels import binary_cache, triton_internals
 from ..kernels.launchers import Arguments, Grid, RecordingLauncher
@@ -40,7 +40,7 @@ def building_kernels(graph: fx.Graph) -> Iterator[None]:
         for node in nodes_of(graph, Op):
             kind, given = op_class(node), named_arguments(node)
             if kind is not None and given.get("kernels") == "triton":
-                op = kind(**fx.map_arg(given, lambda node: node.meta.get("val", node.meta.get("example_value"))))
+                op = kind(**fx.map_arg(given, example_of))
                 settle_assembler()
                 # Sizes may be unknown, or refused by a lowering. Then the call itself builds, or raises.
                 with contextlib.suppress(Exception):

@@ -16,6 +16,7 @@ from ..ir import torch_internals as internals
 from ..lowering.prebuild import building_kernels
 from ..passes import Declined
 from ..runtime.capture import CapturedStep
+from .host_integers import move_integers
 from .inductor import compile_graph
 from .new_caches import marking_static, new_cache_results
 from .options import Options
@@ -83,9 +84,11 @@ def _compile(module: fx.GraphModule, inputs: list[Any], parsed: Options, report:
     own_graphs = settings.get("triton.cudagraphs") and not any("cudagraph" in name for name in parsed.inductor)
     step = plain_step(module.graph) if own_graphs and report.rewrites else None
     with building_kernels(module.graph) if report.rewrites else contextlib.nullcontext():
-        settings |= {"triton.cudagraphs": False} if step else {}
-        compiled = compile_graph(module, inputs, settings, step.device if step else None)
-    compiled = CapturedStep(compiled, step) if step else compiled
+        if step:
+            arithmetic = move_integers(module, step.device)
+            compiled = compile_graph(module, inputs, settings | {"triton.cudagraphs": False}, step.device)
+            return CapturedStep(compiled, step, arithmetic)
+        compiled = compile_graph(module, inputs, settings)
     return marking_static(compiled, new_caches) if new_caches else compiled
 
 

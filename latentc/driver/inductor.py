@@ -32,7 +32,7 @@ def _contracts(graph: fx.Graph) -> str:
     for node in graph.nodes:
         if node.op == "call_function" and str(node.target).startswith("latentc."):
             overload: Any = getattr(node.target, "default", node.target)
-            results = internals.tree_leaves(node.meta.get("val", node.meta.get("example_value")))
+            results = internals.tree_leaves(internals.example_of(node))
             layouts = [(r.dtype, r.shape, r.stride()) for r in results if isinstance(r, torch.Tensor)]
             contracts.add(f"{internals.schema(overload)} {overload.tags} {layouts}")
     return hashlib.sha256("\n".join(sorted(contracts)).encode()).hexdigest() if contracts else ""

@@ -12,25 +12,28 @@ from ..ir import torch_internals as internals
 from ..ir.checks import INTEGERS
 from ..ir.op import named_arguments
 from ..ir.reader import Reader
+from ..ir.torch_internals import example_of
 from ..ir.verifier import nodes_of
 from ..passes.analysis.views import VIEWS
 from ..passes.graph import arguments, op_name, written_by
 from ..runtime.capture import DEFERRING_OPS, PlainStep
+from .host_integers import can_move, is_integer
 
 # A step's scratch memory stays with its graphs, so a prefill is left to Inductor's, which share theirs.
 _MOST_TOKENS = 256
 # With the pointwise ops, these are known neither to wait for the device nor to read the host's memory.
 _CAPTURABLE = VIEWS | frozenset({
-    "__and__", "__or__", "add_", "all", "amax", "amin", "any", "arange", "argmax", "bmm", "cat", "copy_", "cummax",
-    "cumsum", "diff", "einsum", "embedding", "floor_divide", "full", "full_like", "gather", "index", "index_select",
-    "layer_norm", "linear", "masked_fill", "matmul", "max", "mean", "min", "mm", "new_full", "new_ones", "new_zeros",
-    "ones", "ones_like", "outer", "pad", "repeat_interleave", "rms_norm", "scalar_tensor", "scatter", "scatter_add",
-    "searchsorted", "softmax", "sort", "stack", "sum", "topk", "where", "zeros", "zeros_like",
+    "__and__", "__or__", "_safe_softmax", "add_", "all", "amax", "amin", "any", "arange", "argmax", "bmm", "cat",
+    "copy_", "cummax", "cumsum", "diff", "einsum", "embedding", "floor_divide", "full", "full_like", "gather", "index",
+    "index_copy_", "index_select", "layer_norm", "linear", "masked_fill", "matmul", "max", "mean", "min", "mm",
+    "new_full", "new_ones", "new_zeros", "ones", "ones_like", "outer", "pad", "repeat_interleave", "rms_norm", "roll",
+    "scalar_tensor", "scatter", "scatter_add", "searchsorted", "softmax", "sort", "stack", "sum", "topk", "unfold",
+    "where", "zeros", "zeros_like",
 })  # fmt: skip
 
 
 def plain_step(graph: fx.Graph) -> PlainStep | None:
-    queries = [_example(named_arguments(node)["q"]) for node in nodes_of(graph, Reader)]
+    queries = [example_of(named_arguments(node)["q"]) for node in nodes_of(graph, Reader)]
     if not queries or (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return None
     device, inputs = queries[0].device, dict(enumerate(graph.find_nodes(op="placeholder")))
@@ -38,25 +41,23 @@ def plain_step(graph: fx.Graph) -> PlainStep | None:
         return None
     if any(math.prod(q.shape[:2]) > _MOST_TOKENS for q in queries) or not _has_own_results(graph):
         return None
+    integers = [place for place, node in inputs.items() if is_integer(node)]
+    inputs = {place: node for place, node in inputs.items() if place not in integers}
     changed = {_memory(target) for node in graph.nodes for target in written_by(node)}
     written = [place for place, node in inputs.items() if _memory(node) in changed]
     on_host = [place for place, node in inputs.items() if _is_for_the_host(node)]
     fixed = [place for place, node in inputs.items() if internals.has_static_address(node) or place in on_host]
     copied = sorted(inputs.keys() - fixed)
-    if any(place in written or not _example(inputs[place]).is_contiguous() for place in copied):
+    if any(place in written or not example_of(inputs[place]).is_contiguous() for place in copied):
         return None
     sharers = Counter(map(_memory, inputs.values()))
     alone = [place for place in written if place not in on_host and sharers[_memory(inputs[place])] == 1]
-    counters = [place for place in alone if _example(inputs[place]).numel() == 1]
-    return PlainStep(device, fixed, copied, on_host, written, counters)
-
-
-def _example(node: fx.Node) -> Any:
-    return node.meta.get("val", node.meta.get("example_value"))
+    counters = [place for place in alone if example_of(inputs[place]).numel() == 1]
+    return PlainStep(device, fixed, copied, on_host, written, counters, integers)
 
 
 def _memory(node: fx.Node) -> torch.UntypedStorage:
-    return _example(node).untyped_storage()
+    return example_of(node).untyped_storage()
 
 
 def _has_own_results(graph: fx.Graph) -> bool:
@@ -64,8 +65,10 @@ def _has_own_results(graph: fx.Graph) -> bool:
     results = graph.output_node().args[0]
     if not isinstance(results, (tuple, list)) or not all(isinstance(node, fx.Node) for node in results):
         return False
-    dense = {_memory(node) for node in results if isinstance(node, fx.Node) and _example(node).is_contiguous()}
-    return len(dense - set(map(_memory, graph.find_nodes(op="placeholder")))) == len(results)
+    tensors: list[Any] = [node for node in results if not is_integer(node)]
+    dense = {_memory(node) for node in tensors if example_of(node).is_contiguous()}
+    given = {_memory(node) for node in graph.find_nodes(op="placeholder") if not is_integer(node)}
+    return len(dense - given) == len(tensors)
 
 
 def _is_for_the_host(node: fx.Node) -> bool:
@@ -77,7 +80,9 @@ def _is_capturable(node: fx.Node, device: torch.device) -> bool:
         return True
     if node.target is internals.SET_GRAD_ENABLED:
         return node.args[0] is torch.is_grad_enabled()
-    given = _example(node)
+    if is_integer(node):
+        return can_move(node)
+    given = example_of(node)
     for tensor in () if given is None and op_class(node) else internals.tree_leaves(given):
         if not isinstance(tensor, Tensor) or not all(isinstance(n, int) for n in (*tensor.shape, *tensor.stride())):
             return False
@@ -85,8 +90,8 @@ def _is_capturable(node: fx.Node, device: torch.device) -> bool:
             return False
     if op_class(node):
         return not named_arguments(node).get("checked")
-    if op_name(node) == "index":
-        return all(index is None or _example(index).dtype in INTEGERS for index in arguments(node)["indices"])
-    if node.op == "placeholder" or node.target is internals.keep_in_memory():
+    if op_name(node) in ("index", "index_put"):
+        return all(index is None or example_of(index).dtype in INTEGERS for index in arguments(node)["indices"])
+    if node.op == "placeholder" or node.target in (internals.keep_in_memory(), torch.tensor):
         return True
     return op_name(node) in _CAPTURABLE or torch.Tag.pointwise in getattr(node.target, "tags", ())

@@ -189,7 +189,8 @@ def _spell_out(node: fx.Node, constant: torch.Tensor) -> None:
     with graph.inserting_before(node):
         kind: dict[str, Any] = {"dtype": constant.dtype, "device": constant.device}
         values = graph.call_function(torch.tensor, (constant.tolist(),), kind)
-        shaped = graph.call_function(torch.reshape, (values, tuple(constant.shape)))
+        shaped = graph.call_function(aten.reshape.default, (values, tuple(constant.shape)))
+    values.meta["val"] = shaped.meta["val"] = node.meta.get("val")
     for user in node.replace_all_uses_with(shaped):
         if user.target is aten.lift_fresh_copy.default:
             user.replace_all_uses_with(shaped)

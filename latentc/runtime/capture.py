@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..ir import torch_internals as internals
+from . import step_integers
 
 T = TypeVar("T")
 Work = Callable[[], None]
@@ -31,6 +32,7 @@ class PlainStep(NamedTuple):
     on_host: list[int]
     written: list[int]
     counters: list[int]  # those of the written that are a single number, with memory of their own
+    integers: list[int]  # Python's
 
 
 def defer(work: Work) -> bool:
@@ -46,7 +48,7 @@ class _Graph(NamedTuple):
     addresses: list[int | None]
     in_place: list[int]  # the inputs that must lie at those addresses
     counters: dict[int, Tensor]  # its own copies of the others that it writes
-    results: Sequence[Tensor]
+    results: Sequence[Any]
     host_work: list[Work]
     host_inputs: list[Tensor]  # held, so that their addresses cannot pass to tensors with other values
 
@@ -54,14 +56,17 @@ class _Graph(NamedTuple):
 class CapturedStep:
     """The first call runs `compiled` as it is. Results are copies, which later calls leave alone."""
 
-    def __init__(self, compiled: Callable[..., Sequence[Tensor]], step: PlainStep) -> None:
-        self._compiled, self._step = compiled, step
+    def __init__(
+        self, compiled: Callable[..., Sequence[Any]], step: PlainStep, arithmetic: step_integers.Arithmetic
+    ) -> None:
+        self._compiled, self._step, self._arithmetic = compiled, step, arithmetic
+        self._operands: list[Tensor] = []
         self._buffers: dict[int, Tensor] | None = None
         self._graphs: deque[_Graph] = deque(maxlen=_MOST_GRAPHS)
         self._stream: int | None = None
         self._lock = threading.Lock()
 
-    def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
+    def __call__(self, *inputs: Any) -> Sequence[Any]:
         if torch.cuda.is_current_stream_capturing():
             return self._compiled(*inputs)
         with self._lock:
@@ -70,13 +75,17 @@ class CapturedStep:
                 # Every call uses the same buffers, so the work on the last stream must end first.
                 torch.cuda.synchronize(self._step.device)
                 self._stream = stream
+            operands, numbers = self._arithmetic(*[inputs[place] for place in self._step.integers])
             if self._buffers is None:
-                return self._warm_up(inputs)
+                return self._warm_up(inputs, len(operands))
+            for held, value in zip(self._operands, operands, strict=True):
+                held.fill_(value)
             for place, buffer in self._buffers.items():
                 buffer.copy_(inputs[place])
             captured = self._find(list(inputs)) or self._capture(inputs, self._buffers)
             _replay(captured, inputs)
-            results = [result.clone() for result in captured.results]
+            pairs = zip(captured.results, numbers, strict=True)
+            results = [result.clone() if number is None else number for result, number in pairs]
             torch.autograd.graph.increment_version([inputs[place] for place in self._step.written])
             for work in captured.host_work:
                 work()
@@ -85,9 +94,10 @@ class CapturedStep:
     def _run(self, inputs: Sequence[Tensor], buffers: dict[int, Tensor]) -> Sequence[Tensor]:
         return self._compiled(*(buffers.get(place, given) for place, given in enumerate(inputs)))
 
-    def _warm_up(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    def _warm_up(self, inputs: Sequence[Tensor], operands: int) -> Sequence[Tensor]:
         with torch.inference_mode(False):
             buffers = {place: inputs[place].detach().clone() for place in self._step.copied}
+            self._operands = [torch.zeros((), dtype=torch.int64, device=self._step.device) for _ in range(operands)]
         results = self._run(inputs, buffers)
         self._buffers = buffers
         return results
@@ -98,7 +108,7 @@ class CapturedStep:
                 return captured
         return None
 
-    def _capture(self, inputs: Sequence[Tensor], buffers: dict[int, Tensor]) -> _Graph:
+    def _capture(self, inputs: Sequence[Any], buffers: dict[int, Tensor]) -> _Graph:
         # `generate` makes a cache for each call. Its tensors land where the last one's lay, but its counters seldom do.
         large = [place for place in self._step.fixed if place not in self._step.counters]
         recurs = any(internals.lie_at(list(inputs), captured.addresses, large) for captured in self._graphs)
@@ -108,12 +118,15 @@ class CapturedStep:
         host_work: list[Work] = []
         collecting = _deferred.set(host_work)
         try:
-            graph, results = record(lambda: self._run(inputs, buffers | counters), self._step.device, pool, bool(pool))
+            with step_integers.read_from(self._operands):
+                call = functools.partial(self._run, inputs, buffers | counters)
+                graph, results = record(call, self._step.device, pool, bool(pool))
         finally:
             _deferred.reset(collecting)
-        addresses, held = [given.data_ptr() for given in inputs], [inputs[place] for place in self._step.on_host]
+        addresses = [given.data_ptr() if isinstance(given, Tensor) else None for given in inputs]
+        held = [inputs[place] for place in self._step.on_host]
         in_place = large if recurs else self._step.fixed
-        self._graphs.appendleft(_Graph(graph, [*addresses], in_place, counters, results, host_work, held))
+        self._graphs.appendleft(_Graph(graph, addresses, in_place, counters, results, host_work, held))
         return self._graphs[0]
 
 

@@ -7,7 +7,7 @@ from torch import fx
 
 from ...ir.project import HALF_FLOATS, MOST_WEIGHTS, Project
 from ..builder import Builder
-from ..graph import Decline, Writes, arguments, is_size, is_tensor, op_name, shape, value
+from ..graph import Decline, Writes, arguments, is_tensor, op_name, shape, value
 from ..manager import Context
 
 # With more rows the products take longer than reading the weights, and cuBLAS is better at them.
@@ -17,7 +17,9 @@ _ENOUGH_OUTPUTS = 2048, 5120
 
 
 def merge_projections(graph: fx.Graph, context: Context) -> int:
-    writes, matches, is_dynamic = Writes(graph), 0, any(map(is_size, graph.find_nodes(op="placeholder")))
+    writes, matches = Writes(graph), 0
+    inputs = filter(is_tensor, graph.find_nodes(op="placeholder"))
+    is_dynamic = any(size.free_symbols for given in inputs for size in shape(given))
     sharing: dict[fx.Node, list[fx.Node]] = defaultdict(list)
     for node in [node for node in graph.nodes if op_name(node) == "linear" and _is_small(node)]:
         with context.fusing("projection", node):

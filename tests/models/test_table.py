@@ -7,6 +7,7 @@ import pytest
 import transformers
 
 from latentc.ir import MlaAttention, SparseAttention
+from latentc.ir.torch_internals import example_of
 from latentc.passes.analysis.lineage import origin
 from latentc.testing import Rewritten
 from tests import families
@@ -64,7 +65,7 @@ def test_a_step_of_deepseek_v4_reads_its_window_and_its_compressed_rows_where_th
     compiled = Rewritten(model)
     compare_steps(model, compiled, "static", [38, 39], eager_until=38)
     nodes = [call["latent_cache"] for kind in (MlaAttention, SparseAttention) for call in compiled.calls(kind)]
-    caches = [node.meta.get("val", node.meta.get("example_value")) for node in nodes]
+    caches = [example_of(node) for node in nodes]
     assert sorted(cache.shape[1] for cache in caches) == [6, 6, 6, CAPACITY // 8, CAPACITY // 2]
     assert all(cache.op == "placeholder" for cache in map(origin, nodes))
     assert not compiled.aten_ops["scatter"]
