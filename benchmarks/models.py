@@ -1,8 +1,8 @@
 """Checks and times stock transformers models: python -m benchmarks.models [E1 E2 ...]
 
 The layers have their real sizes, but there are fewer of them and the bf16 weights are random. Decode runs on a
-filled cache under mode="reduce-overhead". E is the table's rows, B is shapes between them, and L is a short text in
-caches of two sizes. Peers always get a StaticCache.
+filled cache under mode="reduce-overhead". E is the table's rows, B is shapes between them, L is a short text in
+caches of two sizes, and V is DeepSeek-V4 at two lengths. Peers always get a StaticCache.
 """
 
 import argparse
@@ -34,6 +34,10 @@ V2_LITE = dict(
 TWO_DENSE_LAYERS = dict(num_hidden_layers=2, vocab_size=8192)
 TWO_LITE_LAYERS = V2_LITE | dict(num_hidden_layers=2)
 FORTY_HEADS = TWO_LITE_LAYERS | dict(num_attention_heads=40, num_key_value_heads=40, hidden_size=2560)
+V4_LAYERS = dict(
+    num_hidden_layers=3, vocab_size=8192, n_routed_experts=16, mlp_layer_types=["moe"] * 3,
+    layer_types=["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"],
+)  # fmt: skip
 # The room that a filled cache keeps for the timed steps.
 HEADROOM = 256
 # Of a dense model's median row of logits against eager, both in bf16.
@@ -65,6 +69,8 @@ WORKLOADS = {
     "E7": Workload("DeepseekV32Config", TWO_DENSE_LAYERS, 1, 131072, (), decode=False),
     "L1": Workload("DeepseekV2Config", V2_LITE, 1, 1024, (), live=500),
     "L2": Workload("DeepseekV2Config", V2_LITE, 1, 131072, (), live=500),
+    "V1": Workload("DeepseekV4Config", V4_LAYERS, 4, 8192),
+    "V2": Workload("DeepseekV4Config", V4_LAYERS, 4, 131072),
     "B1": Workload("DeepseekV32Config", TWO_DENSE_LAYERS, 3, 6000),
     "B2": Workload("DeepseekV2Config", TWO_LITE_LAYERS, 48, 2048),
     "B3": Workload("DeepseekV2Config", FORTY_HEADS, 8, 4096),
@@ -139,6 +145,12 @@ def rewind(cache: Any, workload: Workload) -> None:
         for counter in _state(cache):
             if not counter.is_floating_point():
                 counter.fill_(workload.length)
+        # A window moves its rows on each step, so it gets the same ones anew.
+        draw = torch.Generator(DEVICE).manual_seed(0)
+        for layer in (layer for layer in cache.layers if layer.is_sliding):
+            layer.cumulative_length_int = workload.length
+            for rows in (layer.keys, *getattr(layer, "compression_tails", {}).values()):
+                rows.copy_(torch.randn(rows.shape, generator=draw, dtype=torch.bfloat16, device=DEVICE))
 
 
 def warm_up(step: Callable[[], Any]) -> Any:
@@ -191,6 +203,8 @@ def measure(name: str, backend: str, profile: bool) -> timing.Job:
         result["first_call_s"] = time.perf_counter() - start
         if ours and (not reports[0].ops or reports[0].declined):
             raise AssertionError(str(reports[0]))
+        if cache is not None and any(cache.is_sliding):
+            step()  # A window counts in a Python integer, whose second value compiles again.
         torch.cuda.empty_cache()
     yield
 
