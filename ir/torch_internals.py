@@ -353,6 +353,20 @@ def failed_guards(code: Any) -> list[str]:
     return [str(reason) for reason in reasons[-earlier:]] if earlier > 0 else []
 
 
+def _refusals_to_recompile() -> int:
+    refusals = torch._dynamo.utils.counters["unimplemented"]
+    return sum(count for refusal, count in refusals.items() if "recompile limit exceeded" in refusal)
+
+
+_refusals_at_reset = 0
+
+
+def forget_exceeded_limits() -> None:
+    """Dynamo's own reset keeps its counts."""
+    global _refusals_at_reset
+    _refusals_at_reset = _refusals_to_recompile()
+
+
 def has_exceeded_a_limit() -> bool:
-    """Whether Dynamo has ever refused to compile some function once more."""
-    return any("recompile limit exceeded" in refusal for refusal in torch._dynamo.utils.counters["unimplemented"])
+    """Whether Dynamo has refused, since the last reset, to compile some function once more."""
+    return _refusals_to_recompile() not in (0, _refusals_at_reset)

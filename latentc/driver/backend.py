@@ -64,6 +64,7 @@ class Backend:
     def reset(self) -> None:
         """Called by `torch.compiler.reset()`."""
         _warned.clear()
+        internals.forget_exceeded_limits()
         internals.reset_inductor()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Backend":

@@ -138,12 +138,14 @@ def test_an_attention_that_is_hidden_from_dynamo():
 @slow
 def test_layers_beyond_dynamos_limit():
     model = hooked("minicpm3", r"layers.\d+$", num_hidden_layers=5)
-    with torch._dynamo.config.patch(recompile_limit=3):
-        report = assert_warns_once(
-            model, f"2 x attention .*{AT_THE_PRINT}.*raise torch.compiler.config.recompile_limit"
-        )
-    assert report.ops == {"mla_attention": 3}
-    torch.compiler.reset()
+    # The second round must not be judged by the limit that the first one exceeded.
+    for _ in range(2):
+        with torch._dynamo.config.patch(recompile_limit=3):
+            report = assert_warns_once(
+                model, f"2 x attention .*{AT_THE_PRINT}.*raise torch.compiler.config.recompile_limit"
+            )
+        assert report.ops == {"mla_attention": 3}
+        torch.compiler.reset()
     with torch.compiler.config.patch(recompile_limit=6):
         assert_quiet(model, mla_attention=5)
 
