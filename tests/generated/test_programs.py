@@ -20,6 +20,11 @@ def test_generated_programs(step):
     assert sum(trial.lowered for trial in trials) > len(trials) / 2, summary(trials)
 
 
+def test_a_constant_cast_through_float64_has_a_float64_reference():
+    trial = run(20110)
+    assert trial.lowered and not trial.failure
+
+
 def lowers_with_symbolic_sizes(program):
     return check(dataclasses.replace(program, dynamo=True, dynamic=True)).lowered
 

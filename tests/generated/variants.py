@@ -20,7 +20,7 @@ class Variant(fx.Interpreter):
         super().__init__(module, garbage_collect_values=False)
         self.extra_traceback = False
         self._program, self._wide, self._generator = program, wide, generator
-        self._from_wide = set()
+        self._from_wide, self._cast_constants = set(), set()
         self._hidden = torch.finfo(program.dtype).min / 2
 
     def run_node(self, node):
@@ -28,9 +28,13 @@ class Variant(fx.Interpreter):
             return super().run_node(node)
         args, kwargs = self.fetch_args_kwargs_from_env(node)
         name = getattr(node.target, "__name__", node.target)
-        is_wide = self._wide and any(getattr(self.env[n], "dtype", None) == torch.float64 for n in node.all_input_nodes)
+        given = [self.env[n] for n in node.all_input_nodes if n not in self._cast_constants]
+        is_wide = self._wide and any(getattr(each, "dtype", None) == torch.float64 for each in given)
         if name == "to" and is_wide:
             self._from_wide.add(node)
+        elif name == "to" and node.all_input_nodes[0] not in self._from_wide:
+            # The program's own cast to float64 does not make a constant wide.
+            self._cast_constants.add(node)
         if is_wide:
             target = args[0]
             args, kwargs = fx.node.map_aggregate((args, kwargs), self._widened)
