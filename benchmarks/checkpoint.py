@@ -1,7 +1,7 @@
 """Writes a block-FP8 DeepSeek-V3.2 as it is published, loads it and times `generate`: python -m benchmarks.checkpoint
 
 It has the real layers' sizes and four of them, the last with all 256 experts. The weights are random. It needs 18 GB
-of disk and about 70 GiB of GPU memory. `benchmarks.vllm_step` times vLLM on the files that `--keep` leaves.
+of disk and about 70 GiB of GPU memory. `benchmarks.whole_calls` can time the files that `--keep` leaves.
 """
 
 import argparse
@@ -29,8 +29,9 @@ from latentc.integrations.hf import CACHE_KEYWORD
 
 from . import timing
 from .generate import Watch
-from .v32 import BATCH, CONFIG, PROMPT, STEPS
+from .published import CALLS, NEW_TOKENS
 
+CONFIG, BATCH, PROMPT = CALLS["F1"]
 BLOCK, FP8, FP8_MAX = 128, torch.float8_e4m3fn, 448
 UNQUANTISED = re.compile(r"embed_tokens|lm_head|mlp\.gate\.|weights_proj")
 SHARD_BYTES, CHECKED_STEPS, REFERENCE_CHUNK = 4 << 30, 32, 512
@@ -136,7 +137,7 @@ def run(folder: Path, options: argparse.Namespace) -> None:
     model.generation_config.eos_token_id = None
     ids = torch.randint(10000, (BATCH, PROMPT), device="cuda")
     compiled = transformers.CompileConfig(backend="latentc")
-    settings = {"compile_config": compiled, "cache_implementation": "static", "max_cache_len": PROMPT + STEPS + 1}
+    settings = {"compile_config": compiled, "cache_implementation": "static", "max_cache_len": PROMPT + NEW_TOKENS + 1}
 
     def generate(steps: int, watch: Watch) -> tuple[Tensor, float, float]:
         """The tokens, and the milliseconds until the first and of a step."""
@@ -154,7 +155,7 @@ def run(folder: Path, options: argparse.Namespace) -> None:
         tokens, _, _ = generate(CHECKED_STEPS, checked := Watch(CHECKED_STEPS))
     if not reports or any(r.declined or r.ops["sparse_attention"] != CONFIG["num_hidden_layers"] for r in reports):
         sys.exit("FAILED: not all lowered\n" + "\n".join(map(str, reports)))
-    _, firsts, steps = zip(*(generate(STEPS, Watch()) for _ in range(7)), strict=True)
+    _, firsts, steps = zip(*(generate(NEW_TOKENS, Watch()) for _ in range(7)), strict=True)
     print(f"first token {statistics.median(firsts):.0f} ms; step {statistics.median(steps):.3f} ms", end=" ")
     print(f"({min(steps):.3f} to {max(steps):.3f})", flush=True)
     if options.profile:
