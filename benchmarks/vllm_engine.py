@@ -53,5 +53,7 @@ def started(folder: Path, settings: dict[str, Any]) -> Iterator[Any]:
 def greedy(engine: Any, prompts: list[list[int]], tokens: int, logprobs: int | None = None) -> list[Any]:
     import vllm
 
-    sampling = vllm.SamplingParams(temperature=0, max_tokens=tokens, logprobs=logprobs, ignore_eos=True, detokenize=False)
+    sampling = vllm.SamplingParams(
+        temperature=0, max_tokens=tokens, logprobs=logprobs, ignore_eos=True, detokenize=False
+    )
     return engine.generate([{"prompt_token_ids": prompt} for prompt in prompts], sampling, use_tqdm=False)

@@ -9,6 +9,8 @@ from .weights import Weight, check_products
 
 HALF_FLOATS = (torch.bfloat16, torch.float16)
 MOST_WEIGHTS = 4
+# With more rows the products take longer than reading the weights, and cuBLAS is better at them.
+FEW_ROWS = 32
 
 
 @define

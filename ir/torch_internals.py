@@ -114,6 +114,14 @@ def example_of(node: fx.Node) -> Any:
     return node.meta.get("val", node.meta.get("example_value"))
 
 
+def as_input(example: Any) -> Any:
+    """An example of Dynamo's own trace, as one for the compiler after it, which has another fake mode."""
+    if not isinstance(example, torch.Tensor):
+        return example
+    with torch._guards.TracingContext.get().fake_mode:  # type: ignore[union-attr]
+        return torch.empty_strided(example.shape, example.stride(), dtype=example.dtype, device=example.device)
+
+
 def has_static_address(placeholder: fx.Node) -> bool:
     """Whether Dynamo knows this input as a parameter, a buffer or a tensor that was marked."""
     return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))

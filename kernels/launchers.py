@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +19,8 @@ Arguments = dict[str, Any]
 Grid = tuple[int, ...]
 # Launches a kernel again, on arguments that Triton would specialise alike.
 Relaunch = Callable[..., Any]
+# Half of Hopper's L2 cache, which may hold a line once in each of its two halves.
+PREFETCHED_BYTES = 24 << 20
 
 
 class TooLarge(RuntimeError):
@@ -53,14 +55,27 @@ class Launcher:
     target: Target
     on_device: Callable[[], Any] = contextlib.nullcontext
 
-    def launch(self, spec: Spec, grid: Grid, arguments: Arguments) -> None:
-        if self.target.overlaps_launches and not spec.gluon:
+    def launch(self, spec: Spec, grid: Grid, arguments: Arguments, ahead: Sequence[Tensor] = ()) -> None:
+        """`ahead` holds weights that are worth prefetching, because reading them is all that takes time."""
+        if self.target.overlaps_launches:
             spec = _overlapping(spec, self.target.arch == 90 and triton_internals.OVERWRITES_OPERANDS)
+            arguments = arguments | _runs_of(ahead)
         if all(grid):
             self.run(generate(spec, tuple(arguments)), grid, arguments)
 
     def run(self, kernel: Kernel, grid: Grid, arguments: Arguments) -> Relaunch | None:
         raise NotImplementedError
+
+
+def _runs_of(weights: Sequence[Tensor]) -> Arguments:
+    """An equal share of the start of every row, so that all programs gain alike."""
+    share, arguments = min(1, PREFETCHED_BYTES / max(1, sum(weight.nbytes for weight in weights))), Arguments()
+    for number, weight in enumerate(weights):
+        length = int(weight.shape[1:].numel() * weight.itemsize * share) // 16 * 16 if weight[:1].is_contiguous() else 0
+        name, count = f"ahead{number}", len(weight) if length else 0
+        arguments |= {name: weight, f"{name}_stride_r": weight.stride(0) * weight.itemsize}
+        arguments |= {f"{name}_count": count, f"{name}_length": length}
+    return arguments
 
 
 @functools.cache

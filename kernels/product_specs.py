@@ -99,6 +99,7 @@ class ExpertKind:
 @dataclass(frozen=True, kw_only=True)
 class ExpertSpec(ProductSpec):
     kernel = "project_experts"
+    streams = True
     vectorised = tuple(
         kind + part
         for kind in ("routed", "shared")

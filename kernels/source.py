@@ -17,7 +17,7 @@ from . import triton_internals
 from .specs import Spec
 
 # A kernel that waits before it touches memory may be started while the one before it runs.
-OVERLAP = ("    tl.extra.cuda.gdc_wait()", "    tl.extra.cuda.gdc_launch_dependents()")
+WAIT, RELEASE = "    tl.extra.cuda.gdc_wait()", "    tl.extra.cuda.gdc_launch_dependents()"
 _IMPORTS = "from collections import namedtuple\n\nimport triton\nimport triton.language as tl\n"
 _GLUON = "from triton.experimental import gluon\n"
 _WIDTH = 116
@@ -74,7 +74,7 @@ def generate(spec: Spec, parameters: tuple[str, ...]) -> Kernel:
         f"@{'gluon' if spec.gluon else 'triton'}.jit(do_not_specialize=[",
         _wrap(", ".join(f'"{name}"' for name in generic), "    "),
         f"])\ndef {spec.name}(\n{_wrap(', '.join(parameters), '    ')}\n):",
-        *OVERLAP * spec.overlaps_launch,
+        *(_overlap(spec, given) if spec.overlaps_launch else ()),
         # A stride of 1 arrives as a constant, which Triton 3.6 loses in a nested tuple. Assigned, it is a value.
         *(f"    {name} = {name}" for name in parameters if "_stride_" in name and name not in generic),
         textwrap.indent(_call("kernel", arguments, 0), "    "),
@@ -83,6 +83,13 @@ def generate(spec: Spec, parameters: tuple[str, ...]) -> Kernel:
     return Kernel(
         spec, "\n\n\n".join(["\n".join([f"kernel = {spec.kernel}", *types.values()]), *hooks, "\n".join(entry)]) + "\n"
     )
+
+
+def _overlap(spec: Spec, given: Collection[str]) -> list[str]:
+    """A short kernel lets the next one start at once, so a weight may be on its way several launches before its use."""
+    call = _call("prefetch", [_packed("ahead", _load("Prefetched"), given)], 0)
+    lines = [*[textwrap.indent(call, "    ")] * ("ahead0" in given), WAIT]
+    return [*lines, RELEASE] if spec.streams else [RELEASE, *lines]
 
 
 def _constant(value: Any, read: Collection[str], types: dict[str, str]) -> str:

@@ -103,6 +103,7 @@ class Spec:
     asserts: ClassVar[bool] = False
     gluon: ClassVar[bool] = False
     fills_registers: ClassVar[bool] = False  # so that its speed depends on the assembler
+    streams: ClassVar[bool] = False  # whether it reads so much that a prefetch before it would be lost
     contracts: ClassVar[bool] = True  # whether a product and a sum may become one instruction, with one rounding
 
     schedule: Schedule
@@ -197,6 +198,8 @@ class HopperPrefillSpec(AttentionSpec):
     kernel = "prefill_attention"
     gluon = True
 
+    takes_turns: bool = True
+
 
 @dataclass(frozen=True, kw_only=True)
 class MergeSpec(Spec):
@@ -210,6 +213,11 @@ class MergeSpec(Spec):
     biased: bool
 
     half = property(lambda self: padded(self.width) // 2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LiveKeysSpec(Spec):
+    kernel = "find_live_keys"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -253,6 +261,16 @@ class ScoresSpec(ComputeSpec):
     paging: Paging
 
     padded_heads = property(lambda self: padded(self.heads))
+
+
+@dataclass(frozen=True, kw_only=True)
+class HopperScoresSpec(ScoresSpec):
+    kernel = "prefill_scores"
+    gluon = True
+
+    @property
+    def name(self) -> str:
+        return "hopper_indexer_scores"
 
 
 @dataclass(frozen=True, kw_only=True)

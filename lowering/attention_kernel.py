@@ -27,13 +27,13 @@ def launch_attention(
     value: Tensor | None = None,
     slots: bool = False,
     bits: Tensor | None = None,
-    whole_tiles: bool = False,
+    claims: Tensor | None = None,
 ) -> None:
     """`op.q` meets the cache's rows as they are; any projection is the caller's.
 
     With `value`, keys and values are per head. With `slots`, the block table lists one slot a key.
-    With `bits`, only keys whose bit is set are visible. `whole_tiles` says that `expand_latent` wrote the cache.
-    An `lse` with a fourth axis also takes the largest score.
+    With `bits`, only keys whose bit is set are visible. `claims`, a counter at 0, says that `expand_latent` wrote
+    the cache. An `lse` with a fourth axis also takes the largest score.
     """
     lse, maximum = (lse, None) if lse.ndim == 3 else lse.unbind(3)
     _, tokens, heads, width = op.q.shape
@@ -79,10 +79,11 @@ def launch_attention(
         partials = _partials(spec, plan, out)
         everything = arguments | results | plan._asdict() | partials | variant.arguments
         spec = dataclasses.replace(spec, wide=needs_wide_offsets(everything))
-        launcher.launch(spec, (plan.programs,), everything)
+        resident = launcher.target.multiprocessors if "claims" in everything else plan.programs
+        launcher.launch(spec, (min(plan.programs, resident),), everything)
         _merge(launcher, spec, plan, results | partials | {"tokens": tokens})
 
-    for special in hopper.choices(launcher.target, op, rope, value, slots, whole_tiles):
+    for special in hopper.choices(launcher.target, op, rope, value, slots, claims):
         with contextlib.suppress(TooLarge, BuildFailure):
             return launch(*special)
     if value is None:

@@ -11,7 +11,7 @@ from ..ir import formats
 from ..ir.attention import Attention, MlaAttention, SparseAttention
 from ..ir.weights import Weight
 from ..kernels.launchers import Launcher, needs_wide_offsets, strided
-from ..kernels.specs import ExpandSpec, Schedule, padded
+from ..kernels.specs import ExpandSpec, LiveKeysSpec, Schedule, padded
 from . import cost, operands, packed, plans, schedules
 from .attention_kernel import launch_attention
 from .dispatch import lowers
@@ -76,7 +76,7 @@ def run_expanded(launcher: Launcher, op: Attention, out: Tensor, lse: Tensor, bi
     for first in range(0, batch, units):
         batches = slice(first, first + units)
         piece = op if batch <= units else operands.restrict(op, batches, slice(0, tokens))
-        live = _live_keys(piece)
+        live, claims = _live_keys(launcher, piece)
         step = ceil_div(heads, ceil_div(heads, units // piece.sequence_count))
         for head in range(0, heads, step):
             group = slice(head, head + step)
@@ -89,30 +89,21 @@ def run_expanded(launcher: Launcher, op: Attention, out: Tensor, lse: Tensor, bi
                 lse[batches, :, group],
                 value=value,
                 bits=piece_bits,
-                whole_tiles=True,
+                claims=claims,
             )
             del expanded, value
 
 
-def _live_keys(op: Attention) -> tuple[Tensor, Tensor]:
-    """For each sequence, a range that holds every key its queries see."""
-
-    def extreme(bound: Tensor | None, reduce: str, default: int) -> Tensor:
-        if bound is None:
-            return op.q.new_full((1,), default, dtype=torch.int32)
-        if op.query_start_loc is None:
-            return getattr(bound, reduce)(1).clamp_min(0)
-        token = torch.arange(op.q.shape[1], device=op.device)
-        sequence = torch.searchsorted(op.query_start_loc[1:].contiguous(), token, right=True)
-        extremes = bound.new_zeros(op.sequence_count + 1)
-        return extremes.scatter_reduce_(0, sequence, op.per_query(bound)[0], reduce, include_self=False).clamp_min(0)
-
-    return extreme(op.key_start, "amin", 0), extreme(op.key_end, "amax", op.key_limit)
+def _live_keys(launcher: Launcher, op: Attention) -> tuple[Tensor, Tensor]:
+    """For each sequence, a range that holds every key its queries see. And a counter at 0, which saves a launch."""
+    live, claims = (op.q.new_empty(shape, dtype=torch.int32) for shape in ((op.sequence_count, 2), 1))
+    bounds = operands.visibility_arguments(dataclasses.replace(op, mask=None, holes=None), op.key_limit)
+    spec = LiveKeysSpec(schedule=schedules.LIVE_KEYS, wide=needs_wide_offsets(bounds))
+    launcher.launch(spec, (op.sequence_count,), bounds | {"live_keys": live, "claims": claims})
+    return live, claims
 
 
-def _expand_heads(
-    launcher: Launcher, op: Attention, group: slice, live: tuple[Tensor, Tensor]
-) -> tuple[Attention, Tensor]:
+def _expand_heads(launcher: Launcher, op: Attention, group: slice, live: Tensor) -> tuple[Attention, Tensor]:
     assert op.up_projections is not None
     to_keys, to_values = (weight[group] for weight in op.up_projections)
     rope = operands.typed_rope(op.rope_cache, op.cache_format)
@@ -139,7 +130,7 @@ def _project(
     launcher: Launcher,
     op: Attention,
     weight: Weight,
-    live: tuple[Tensor, Tensor],
+    live: Tensor,
     rope: Tensor | None = None,
     rope_copy: Tensor | None = None,
 ) -> Tensor:
@@ -154,8 +145,7 @@ def _project(
         ),
         **strided("out", out, "mr"),
         **strided("rope_out", rope_copy, "m"),
-        **strided("live_start", live[0], "r"),
-        **strided("live_end", live[1], "r"),
+        "live_keys": live,
         "heads": heads,
         "key_limit": op.key_limit,
     }

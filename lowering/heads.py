@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..ir.project import ProjectHeads
+from ..ir.project import FEW_ROWS, ProjectHeads
 from ..ir.weights import Weight
 from ..kernels.launchers import Launcher, needs_wide_offsets, strided
 from ..kernels.product_specs import PackedHeadsSpec, ProjectHeadsSpec
@@ -30,22 +30,23 @@ def project_heads(
     arguments = strided("out", out, "mr") | {"rows": rows}
     if weight.format is None:
         matrices = weight.codes if transposed else weight.codes.mT
-        if not invariant:
+        if not invariant and (rows > FEW_ROWS or source.itemsize != 2):
             torch.bmm(source, matrices, out=out)
             return
         arguments |= strided("source", source, "mrc") | strided("weight", matrices, "mrc")
-        depth = min(256 // source.itemsize**2, padded(inputs))
+        schedule, depth = schedules.PROJECT_HEADS, min(256 // source.itemsize**2, padded(inputs))
+        if not invariant:
+            schedule, depth = schedules.for_few_head_rows(rows, inputs)
         spec = ProjectHeadsSpec(
-            schedule=schedules.PROJECT_HEADS,
+            schedule=schedule,
             wide=needs_wide_offsets(arguments),
             **operands.precision(source.dtype),
             inputs=inputs,
             outputs=outputs,
             depth=depth,
         )
-        launcher.launch(
-            spec, (ceil_div(rows, spec.schedule.rows), heads, ceil_div(outputs, spec.schedule.keys)), arguments
-        )
+        grid = ceil_div(rows, schedule.rows), heads, ceil_div(outputs, schedule.keys)
+        launcher.launch(spec, grid, arguments, [weight.codes])
         return
 
     arguments |= strided("source", source if source.stride(2) == 1 else source.contiguous(), "mr")
@@ -63,7 +64,8 @@ def project_heads(
             outputs=outputs,
             transposed=transposed,
         )
-        launcher.launch(spec, (ceil_div(rows, tile.rows) * ceil_div(outputs, tile.channels), heads), arguments)
+        grid = ceil_div(rows, tile.rows) * ceil_div(outputs, tile.channels), heads
+        launcher.launch(spec, grid, arguments, packed.stored_tensors(weight)[:1] if tile.rows <= FEW_ROWS else [])
 
     planned = packed_schedules.INVARIANT_ROWS if invariant else rows
     best = packed_schedules.heads_tile_for(planned, packing.code, source.itemsize, transposed)

@@ -1,5 +1,6 @@
 """Lowers `indexer_topk`: scores into scratch, then one or more rounds of selection."""
 
+import contextlib
 import dataclasses
 
 import torch
@@ -7,14 +8,15 @@ from torch import Tensor
 
 from ..ir import formats
 from ..ir.indexer import IndexerTopk
-from ..kernels.launchers import Launcher, needs_wide_offsets, strided
-from ..kernels.specs import Schedule, ScoresSpec, TopkSpec
-from . import operands, schedules
+from ..kernels.launchers import BuildFailure, Launcher, TooLarge, needs_wide_offsets, strided
+from ..kernels.specs import HopperScoresSpec, Schedule, ScoresSpec, TopkSpec
+from . import hopper, operands, schedules
 from .dispatch import lowers
 from .schedules import ceil_div
 
 _ROW_ALIGNMENT = 256  # a multiple of every tile of keys
-_SCORING_PROGRAMS_PER_MULTIPROCESSOR = 32
+# The scoring programs wanted for each multiprocessor, and the fewest tiles that are worth starting one.
+_PORTABLE_SPLITS, _HOPPER_SPLITS = (32, 4), (16, 32)
 
 
 @lowers(IndexerTopk)
@@ -60,8 +62,8 @@ def _score(launcher: Launcher, op: IndexerTopk, scratch: Tensor) -> None:
         **strided("scores", scratch, "r"),
     }
 
-    def launch(schedule: Schedule) -> None:
-        spec = ScoresSpec(
+    def launch(schedule: Schedule, kind: type[ScoresSpec] = ScoresSpec) -> None:
+        spec = kind(
             schedule=schedule,
             wide=needs_wide_offsets(arguments),
             **({"dtype": "float8e4nv"} if dtype == formats.FP8 else operands.precision(dtype)),
@@ -71,10 +73,14 @@ def _score(launcher: Launcher, op: IndexerTopk, scratch: Tensor) -> None:
             paging=operands.paging_of(op, schedule.keys),
         )
         blocks = operands.block_count(op, 1, schedule.rows)
-        wanted = _SCORING_PROGRAMS_PER_MULTIPROCESSOR * launcher.target.multiprocessors
-        splits = max(1, min(wanted // blocks, op.key_limit // (4 * schedule.keys)))
+        programs, least_tiles = _HOPPER_SPLITS if spec.gluon else _PORTABLE_SPLITS
+        most = op.key_limit // (least_tiles * schedule.keys)
+        splits = max(1, min(programs * launcher.target.multiprocessors // blocks, most))
         launcher.launch(spec, (blocks, splits), arguments | {"blocks": blocks, "splits": splits})
 
+    if special := hopper.scores_schedule(launcher.target, op, dtype):
+        with contextlib.suppress(TooLarge, BuildFailure):
+            return launch(special, HopperScoresSpec)
     queries = 1 if op.batch_invariant else min(2, op.q.shape[1])
     schedules.first_that_fits(schedules.for_scores(queries, op.q.shape[2], dtype.itemsize), launch)
 

@@ -10,7 +10,7 @@ from ..kernels.product_specs import ExpertSpec
 from . import moe_schedules, operands, packed, packed_moe
 from .dispatch import lowers
 from .distributed.experts import on_one_rank, run_across_ranks
-from .moe_routing import expert_fields, programs_for, route, shared_width_of, sum_experts
+from .moe_routing import expert_fields, known_ahead, programs_for, route, shared_width_of, sum_experts
 from .moe_schedules import Plan, Tiling
 from .schedules import ceil_div, first_that_fits
 
@@ -90,7 +90,7 @@ def _project(op: Moe, plan: Plan, parts: int, arguments: Arguments, launcher: La
             **operands.precision(op.hidden.dtype),
             depth=tiling.depth,
         )
-        launcher.launch(spec, (programs_for(spec, len(op.hidden)),), arguments)
+        launcher.launch(spec, (programs_for(spec, len(op.hidden)),), arguments, known_ahead(spec, arguments))
 
     first_that_fits(
         moe_schedules.fitting(best, launcher.target, columns, inputs, 1 + gated, op.hidden.itemsize), launch

@@ -56,6 +56,11 @@ def programs_for(spec: ExpertSpec, tokens: int) -> int:
     return blocks * ceil_div(spec.routed.columns, spec.keys) + ceil_div(tokens, spec.rows) * shared
 
 
+def known_ahead(spec: ExpertSpec, arguments: Arguments) -> list[Tensor]:
+    """The weights that a small batch reads first, whatever the router chooses."""
+    return [arguments["shared_weight"], arguments["shared_up"]] if spec.scanned and "shared_up" in arguments else []
+
+
 def sum_experts(op: Moe, terms: Arguments, shared_parts: int, out: Tensor, launcher: Launcher) -> None:
     (tokens, top_k), size = op.expert_ids.shape, out.shape[1]
     spec = SumExpertsSpec(

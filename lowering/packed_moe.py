@@ -11,7 +11,7 @@ from ..ir.weights import Weight
 from ..kernels.launchers import Arguments, Launcher
 from ..kernels.product_specs import ExpertSpec
 from . import moe_schedules, packed, packed_schedules
-from .moe_routing import expert_fields, programs_for, route, shared_width_of, sum_experts
+from .moe_routing import expert_fields, known_ahead, programs_for, route, shared_width_of, sum_experts
 from .packed_schedules import Tile
 from .schedules import first_that_fits
 
@@ -78,6 +78,6 @@ def _project(op: Moe, plan: PackedPlan, arguments: Arguments, launcher: Launcher
     def launch(tile: Tile) -> None:
         product = packed.product_fields(tile, op.hidden.dtype, launcher.target)
         spec = ExpertSpec(schedule=tile.schedule(1 + gated), **fields, **product)
-        launcher.launch(spec, (programs_for(spec, len(op.hidden)),), arguments)
+        launcher.launch(spec, (programs_for(spec, len(op.hidden)),), arguments, known_ahead(spec, arguments))
 
     first_that_fits(packed_schedules.shrinking(plan.up if gated else plan.down, op.routed[which].shape[-1]), launch)

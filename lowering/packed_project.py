@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..ir.formats import FP8
-from ..ir.project import Project
+from ..ir.project import FEW_ROWS, Project
 from ..ir.torch_internals import scaled_product
 from ..ir.weights import ROW_GROUP, Weight, WeightFormat, scale_values
 from ..kernels.launchers import Launcher
@@ -49,7 +49,8 @@ def run_tiles(op: Project, best: Tile, outs: list[Tensor], launcher: Launcher) -
             aligned=all(out.shape[1] % 16 == 0 for out in outs),
         )
         blocks = sum(ceil_div(out.shape[1], tile.channels) for out in outs)
-        launcher.launch(spec, (blocks * ceil_div(tokens, tile.rows),), arguments | {"blocks": blocks})
+        ahead = [packed.stored_tensors(weight)[0] for weight in op.matrices if tile.rows <= FEW_ROWS]
+        launcher.launch(spec, (blocks * ceil_div(tokens, tile.rows),), arguments | {"blocks": blocks}, ahead)
 
     first_that_fits(packed_schedules.shrinking(best, width), launch)
 

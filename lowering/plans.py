@@ -28,6 +28,7 @@ class SplitPlan(NamedTuple):
     grid_splits: int = 1
     teams: int = 0  # among which the card balances the work; with 0, every block is cut into `grid_splits`
     overhead: int = 0
+    heads_abreast: int = 1
 
     @property
     def programs(self) -> int:
@@ -54,7 +55,9 @@ def plan_for(op: Attention, spec: AttentionSpec, key_limit: int, multiprocessors
         restart = OVERLAPPED_RESTART_TILES if isinstance(spec, HopperFewRowsSpec) else RESTART_TILES
         # Where several teams share each sequence, all pay the overhead alike.
         return SplitPlan(blocks, team_size, teams=teams, overhead=restart * (teams < 4 * op.sequence_count))
-    return SplitPlan(blocks, programs, split_count(programs, tiles, multiprocessors))
+    # Enough heads that long blocks start two waves before the end, and so few that their keys stay in the L2 cache.
+    abreast = min(programs // blocks, ceil_div(2 * multiprocessors * op.sequence_count, blocks))
+    return SplitPlan(blocks, programs, split_count(programs, tiles, multiprocessors), heads_abreast=abreast)
 
 
 def fixed_split_count(key_limit: int) -> int:

@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from ..ir.project import Project
+from ..ir.project import FEW_ROWS, Project
 from ..kernels.launchers import Launcher, strided
 from ..kernels.product_specs import ProjectSpec
 from ..kernels.specs import Schedule
@@ -33,6 +34,8 @@ def lower_project(op: Project, launcher: Launcher) -> list[Tensor]:
     if op.weight_format:
         return lower_packed_project(op, launcher)
     outs = op.empty_outputs()
+    if len(op.rows) > FEW_ROWS and not op.batch_invariant:
+        return [torch.mm(op.rows, weight.T, out=out) for weight, out in zip(op.weights, outs, strict=True)]
     # A card reads at its full rate once about 6 in 10 multiprocessors have a tile. Narrow tiles reread the rows.
     wide_tiles = sum(len(weight) for weight in op.weights) / WIDE.columns
     few = wide_tiles < 0.6 * launcher.target.multiprocessors and len(op.rows) <= 16 and not op.batch_invariant
@@ -62,4 +65,4 @@ def run_tiles(op: Project, tile: ProjectTile, outs: list[Tensor], launcher: Laun
         whole_steps=width % (tile.parts * tile.depth) == 0,
     )
     blocks = sum(ceil_div(len(weight), tile.columns) for weight in weights)
-    launcher.launch(spec, (blocks, ceil_div(tokens, spec.schedule.rows)), arguments)
+    launcher.launch(spec, (blocks, ceil_div(tokens, spec.schedule.rows)), arguments, weights)

@@ -19,6 +19,7 @@ DECODE = {
 }
 PREFILL = Schedule(rows=128, keys=64, warps=8, stages=3, interior_loop=True)
 GATHER_PER_HEAD = Schedule(rows=16, keys=64, warps=4, stages=3)
+LIVE_KEYS = Schedule(rows=4096, keys=1, warps=16)
 EXPAND = Schedule(rows=128, keys=128, warps=8, stages=3)
 PROJECT_HEADS = Schedule(rows=32, keys=64, warps=4, stages=3)
 SCORES_DECODE = Schedule(rows=1, keys=64, warps=4, stages=3)
@@ -85,6 +86,12 @@ def for_attention(
 
 def decode_for(rows: int) -> Schedule:
     return DECODE[min(64, padded(rows))]
+
+
+def for_few_head_rows(rows: int, inputs: int) -> tuple[Schedule, int]:
+    """And the depth of a step. A tile is 16 KiB of a head's matrix, in one step if it can be."""
+    depth = min(padded(inputs), 512)
+    return Schedule(rows=padded(rows), keys=min(8192 // depth, 64), warps=4), depth
 
 
 @functools.cache

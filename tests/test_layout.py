@@ -83,5 +83,5 @@ def test_import_paths_of_earlier_releases(old):
 
 def test_the_benchmarks_import():
     for path in (ROOT / "benchmarks").glob("[!_]*.py"):
-        if path.stem != "chart":  # it needs matplotlib
+        if path.stem not in ("chart", "vllm_load", "vllm_worker"):  # these need matplotlib or vLLM
             assert importlib.import_module(f"benchmarks.{path.stem}").__doc__

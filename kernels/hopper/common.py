@@ -63,16 +63,16 @@ def make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memo
 
 
 @gluon.jit
+def await_turn(barriers: gl.shared_memory_descriptor, step: gl.tensor, FLIP: gl.constexpr = 0) -> None:
+    """The barriers take the steps in turn. With `FLIP`, each one's first passes at once."""
+    mbarrier.wait(barriers.index(step % barriers.shape[0]), (step // barriers.shape[0] & 1) ^ FLIP)
+
+
+@gluon.jit
 def arrive_together(barrier: gl.shared_memory_descriptor, wanted: gl.tensor = True) -> None:
     """One thread arrives, once all of its warpgroup have come this far."""
     sync_warps()
     mbarrier.arrive(barrier, pred=wanted)
-
-
-@gluon.jit
-def release_merge() -> None:
-    """Lets the merge start, and wait on the card for this kernel's end."""
-    gl.inline_asm_elementwise("griddepcontrol.launch_dependents; // $0", "=r", [], gl.int32, False, 1)
 
 
 @gluon.jit
@@ -90,10 +90,10 @@ def take_work(
 @gluon.jit
 def copy_queries(
     spec: gl.constexpr, block: Block, source: Computed, target: gl.shared_memory_descriptor,
-    FIRST_ROW: gl.constexpr = 0, FIRST_COLUMN: gl.constexpr = 0,
+    first_row: gl.tensor = 0, FIRST_COLUMN: gl.constexpr = 0,
 ) -> None:  # fmt: skip
     LAYOUT: gl.constexpr = copy_layout(target.shape[1])
-    rows = find_rows(spec, block, FIRST_ROW + down(target.shape[0], LAYOUT))
+    rows = find_rows(spec, block, first_row + down(target.shape[0], LAYOUT))
     column = FIRST_COLUMN + across(target.shape[1], LAYOUT)
     if source.formula is None:
         copy_rows(target, address_of(source, rows)[:, None] + column[None, :], mask=rows.is_query[:, None])

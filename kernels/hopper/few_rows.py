@@ -18,8 +18,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from ..steps.arguments import Bounds, Cache, Results, Scoring, Teams
 from ..steps.paging import Keys, look_up, open_keys, row_addresses
-from ..steps.plan import Tiles, join_team
-from ..steps.queries import Block, describe_block, find_rows, load_visible
+from ..steps.plan import join_team
+from ..steps.queries import find_rows, load_visible
 from ..steps.softmax import advance_softmax, finish_softmax, hide_keys, store_peaks
 from .common import (
     LINES,
@@ -38,15 +38,12 @@ from .common import (
     locate_rows,
     make_barriers,
     product_layout,
-    release_merge,
     stage_result,
     store_staged,
     sync_warps,
     take_work,
 )
-
-# Every thread holds a whole ticket.
-TICKET = gl.constexpr(gl.BlockedLayout([8], [32], [4], [0]))
+from .tickets import TICKET, read_ticket, write_ticket
 
 
 class FewRowsBuffers(NamedTuple):
@@ -95,7 +92,6 @@ def plan_and_copy(
     spec: gl.constexpr, scoring: Scoring, cache: Cache, bounds: Bounds, plan: Teams, results: Results,
     shared: FewRowsBuffers,
 ) -> None:  # fmt: skip
-    release_merge()
     member = join_team(spec, plan, results)
     position, turn, step, more = 0, 0, 0, True
     while more:
@@ -109,7 +105,7 @@ def plan_and_copy(
         if spec.rope is not None:
             copy_queries(spec, block, scoring.q_rope, shared.rope_queries.index(seat))
         async_copy.mbarrier_arrive(shared.seated.index(seat), increment_count=False)
-        shared.tickets.index(seat).store(write_ticket(block, tiles, more))
+        shared.tickets.index(seat).store(write_ticket(spec, block, tiles, more))
         arrive_together(shared.seated.index(seat))
         turn += 1
 
@@ -144,27 +140,6 @@ def start_tile(
         async_copy.mbarrier_arrive(full, increment_count=False)
         shared.valid.index(stage).store(places.stored.to(gl.int8))
         arrive_together(full)
-
-
-@gluon.jit
-def write_ticket(block: Block, tiles: Tiles, more: gl.tensor) -> gl.tensor:
-    flags = 4 * (block.query_count > 0).to(gl.int32) + 2 * tiles.whole.to(gl.int32) + more.to(gl.int32)
-    fields = block.sequence, block.number, tiles.first_part, tiles.low, tiles.high, tiles.first, tiles.last, flags
-    place = gl.arange(0, 8, TICKET)
-    ticket = place
-    for number in gl.static_range(8):
-        ticket = gl.where(place == number, fields[number].to(gl.int32), ticket)
-    return ticket
-
-
-@gluon.jit
-def read_ticket(spec: gl.constexpr, bounds: Bounds, ticket: gl.tensor) -> tuple:
-    fields = ()
-    for place in gl.static_range(8):
-        fields += (gl.sum(gl.where(gl.arange(0, 8, TICKET) == place, ticket, 0), 0),)
-    sequence, number, first_part, low, high, first, last, flags = fields
-    block = describe_block(bounds, sequence.to(spec.index_type), number.to(spec.index_type), 0, flags & 4 != 0)
-    return block, Tiles(low, high, first, last, flags & 2 != 0, first_part.to(spec.index_type)), flags & 1 != 0
 
 
 @gluon.jit

@@ -44,7 +44,6 @@ from .common import (
     make_barriers,
     product_layout,
     reinterpret,
-    release_merge,
     stage_result,
     store_staged,
     sync_warps,
@@ -79,7 +78,6 @@ class LatentBuffers(NamedTuple):
 def latent_attention(
     spec: gl.constexpr, scoring: Scoring, cache: Cache, bounds: Bounds, plan: Teams, results: Results
 ) -> None:
-    release_merge()
     member = join_team(spec, plan, results, not spec.balances)
     position = member.team * 0
     # Out of a loop, even of one turn, the compiler hoists addresses to before the other warpgroups start.

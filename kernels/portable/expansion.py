@@ -6,7 +6,7 @@ It writes whole tiles, with zeros beside the live keys, so that a reader may loa
 import triton
 import triton.language as tl
 
-from ..steps.arguments import Cache, Matrices, WeightPointers
+from ..steps.arguments import Bounds, Cache, Matrices, WeightPointers
 from ..steps.codes import decode_e4m3
 from ..steps.paging import (
     as_operand,
@@ -19,15 +19,30 @@ from ..steps.paging import (
     scale_addresses,
 )
 from ..steps.products import add_product, load_weights
-from ..steps.queries import live
+from ..steps.queries import QueryRows, describe_block, find_span, live, load_visible
 
 EXPANDED_TILE = tl.constexpr(128)
 
 
 @triton.jit
+def find_live_keys(spec: tl.constexpr, bounds: Bounds, live_keys: tl.tensor, claims: tl.tensor) -> None:
+    sequence = tl.program_id(0).to(spec.index_type)
+    block = describe_block(bounds, sequence, sequence * 0, 0, True)
+    low, high = bounds.key_limit.to(tl.int32), 0
+    for first in tl.range(0, block.query_count, spec.rows):
+        row = first + tl.arange(0, spec.rows)
+        rows = QueryRows(row, row < block.query_count, block.batch, block.first_token + row, 0)
+        span = find_span(bounds, load_visible(bounds, block, rows))
+        low, high = tl.minimum(low, span[0]).to(tl.int32), tl.maximum(high, span[1])
+    tl.store(live_keys + 2 * sequence, low)
+    tl.store(live_keys + 2 * sequence + 1, high)
+    tl.store(claims, 0, mask=sequence == 0)
+
+
+@triton.jit
 def expand_latent(
-    spec: tl.constexpr, cache: Cache, weight: WeightPointers, out: Matrices, rope_out: Matrices, live_start: Matrices,
-    live_end: Matrices, heads: tl.tensor, key_limit: tl.tensor,
+    spec: tl.constexpr, cache: Cache, weight: WeightPointers, out: Matrices, rope_out: Matrices, live_keys: tl.tensor,
+    heads: tl.tensor, key_limit: tl.tensor,
 ) -> None:  # fmt: skip
     # As a product, Triton knows what divides it, and can vectorise the stores that it bounds.
     columns = heads * spec.width
@@ -36,8 +51,7 @@ def expand_latent(
     program = tl.program_id(0).to(spec.index_type)
     column_block, first_key = program % column_blocks, program // column_blocks % key_blocks * spec.keys
     sequence = program // column_blocks // key_blocks
-    low = tl.load(live_start.base + sequence * live_start.by_row)
-    high = tl.minimum(tl.load(live_end.base + sequence * live_end.by_row), key_limit)
+    low, high = tl.load(live_keys + 2 * sequence), tl.load(live_keys + 2 * sequence + 1)
     tile_start = first_key // EXPANDED_TILE * EXPANDED_TILE
     if (tile_start < high) & (tile_start + EXPANDED_TILE > low):
         lane = tl.arange(0, spec.keys)

@@ -15,6 +15,7 @@ from ..steps.paging import (
     scale_addresses,
 )
 from ..steps.queries import QueryRows, Visible, address_of, apply_mask, find_queries, find_span, load_rows, load_visible
+from ..steps.scores import share_of_tiles, sum_heads
 from ..steps.selection import break_ties, find_threshold, nth_set_bit, with_flags
 
 
@@ -35,9 +36,7 @@ def indexer_scores(
     weight = tl.load(address_of(weights, pairs), mask=pairs.is_query, other=0.0).to(tl.float32)
 
     low, high = find_span(bounds, load_visible(bounds, block, rows))
-    tiles_per_split = tl.cdiv(tl.maximum(tl.cdiv(high, spec.keys) - low // spec.keys, 0), splits)
-    first_tile = low // spec.keys + tl.program_id(1) * tiles_per_split
-    last_tile = tl.minimum(first_tile + tiles_per_split, tl.cdiv(high, spec.keys))
+    first_tile, last_tile = share_of_tiles(spec, low, high, splits)
     score_row = scores.base + (rows.batch * bounds.tokens + rows.token) * scores.by_row
     keys = open_keys(cache, block.sequence, low, high, tl.arange(0, spec.keys))
     next_entry = look_up(spec, cache, keys, first_tile * spec.keys, first_tile < last_tile)
@@ -48,9 +47,7 @@ def indexer_scores(
         entry, next_entry = next_entry, look_up(spec, cache, keys, first_key + spec.keys, tile + 1 < last_tile)
         places = locate(spec, cache, entry, first_key, keys.lane, key < high)
         key_operand = as_operand(spec, load_field(spec.content, cache.content, places, column))
-        product = tl.dot(key_operand, q_operand, input_precision=spec.precision)
-        weighted = tl.maximum(product, 0.0, propagate_nan=tl.PropagateNan.ALL) * weight[None, :]
-        score = tl.sum(weighted.reshape(spec.keys, spec.rows, spec.padded_heads), 2)
+        score = sum_heads(spec, tl.dot(key_operand, q_operand, input_precision=spec.precision), weight)
         if spec.content.groups:
             score *= load_cache_scales(spec.content, scale_addresses(spec.content, cache, places), places.stored)[
                 :, None

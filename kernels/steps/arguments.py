@@ -95,6 +95,7 @@ class Teams(NamedTuple):
     grid_splits: tl.tensor
     teams: tl.tensor
     overhead: tl.tensor
+    heads_abreast: tl.tensor
 
 
 class Results(NamedTuple):

@@ -120,6 +120,15 @@ def follow_line(
 
 
 @triton.jit
+def block_and_head(plan: Teams, number: tl.tensor) -> tuple:
+    """Where keys are per head, a few heads go through their blocks side by side."""
+    first_head = number // (plan.heads_abreast * plan.blocks) * plan.heads_abreast
+    abreast = tl.minimum(plan.heads_abreast, plan.team_size // plan.blocks - first_head)
+    within = number - first_head * plan.blocks
+    return within // abreast, first_head + within % abreast
+
+
+@triton.jit
 def take_block(
     spec: tl.constexpr, plan: Teams, bounds: Bounds, member: Member, position: tl.tensor, every: tl.tensor
 ) -> tuple:
@@ -131,11 +140,11 @@ def take_block(
         sequence, number, split, position, more = follow_line(spec, plan, bounds, member, position, every)
     else:
         # The last blocks of a causal prefill are the longest, so they start first.
-        block = plan.blocks - 1 - (member.number if spec.value is None else member.number % plan.blocks)
-        sequence, number = search_sequence(bounds, block, spec.heads, spec.rows)
+        block = member.number if spec.value is None else block_and_head(plan, member.number)[0]
+        sequence, number = search_sequence(bounds, plan.blocks - 1 - block, spec.heads, spec.rows)
         zero = member.team * 0
         split, more = Split(member.team, plan.grid_splits, zero, zero + 1), zero != 0
-    head = 0 if spec.value is None else member.number // plan.blocks
+    head = 0 if spec.value is None else block_and_head(plan, member.number)[1]
     return describe_block(bounds, sequence, number, head, split.taken > 0), split, position, more
 
 

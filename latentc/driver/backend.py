@@ -15,7 +15,10 @@ from ..inspection.report import Report, publish
 from ..ir import torch_internals as internals
 from ..lowering.prebuild import building_kernels
 from ..passes import Declined
-from ..runtime.capture import CapturedStep
+from ..passes.graph import Decline
+from ..runtime.capture import CapturedStep, capturing_on
+from ..runtime.growing_step import GrowingStep
+from .growing_steps import HeldStep, hold_caches
 from .host_integers import move_integers
 from .inductor import compile_graph
 from .new_caches import marking_static, new_cache_results
@@ -78,19 +81,31 @@ def _compile(module: fx.GraphModule, inputs: list[Any], parsed: Options, report:
     if new_caches:
         # The next replay would overwrite a cache that lay in a CUDA graph's memory.
         settings["triton.cudagraphs"] = False
-    if any(parsed.check or op.runs_on != "triton" for op in report.rewrites):
-        # Checks, references and the interpreter read values on the host, which a CUDA graph cannot capture.
+    # Checks, references and the interpreter read values on the host, which a CUDA graph cannot capture.
+    is_on_card = not any(parsed.check or op.runs_on != "triton" for op in report.rewrites)
+    if not is_on_card:
         settings["triton.cudagraphs"] = False
     # Whoever sets one of Inductor's own options for CUDA graphs gets Inductor's.
-    own_graphs = settings.get("triton.cudagraphs") and not any("cudagraph" in name for name in parsed.inductor)
-    step = plain_step(module.graph) if own_graphs and report.rewrites else None
+    may_capture = report.rewrites and is_on_card and not any("cudagraph" in name for name in parsed.inductor)
+    step = plain_step(module.graph) if may_capture and settings.get("triton.cudagraphs") else None
+    uncaptured = settings | {"triton.cudagraphs": False}
     with building_kernels(module.graph) if report.rewrites else contextlib.nullcontext():
         if step:
             arithmetic = move_integers(module, step.device)
-            compiled = compile_graph(module, inputs, settings | {"triton.cudagraphs": False}, step.device)
-            return CapturedStep(compiled, step, arithmetic)
-        compiled = compile_graph(module, inputs, settings)
+            return CapturedStep(compile_graph(module, inputs, uncaptured, step.device), step, arithmetic)
+        if may_capture and (held := _held_step(module, inputs, parsed, report)):
+            compiled = compile_graph(held.module, held.inputs, uncaptured, held.growth.step.device)
+            return GrowingStep(compiled, held.growth)
+        compiled = compile_graph(module, inputs, settings, capturing_on.get())
     return marking_static(compiled, new_caches) if new_caches else compiled
+
+
+def _held_step(module: fx.GraphModule, inputs: list[Any], parsed: Options, report: Report) -> HeldStep | None:
+    try:
+        return None if "no-cudagraphs" in (parsed.mode or "") else hold_caches(module, inputs, parsed.disable)
+    except Decline as reason:
+        report.notes.append(f"this step on a growing cache is not captured, because {reason}; latentc.optimize can")
+        return None
 
 
 def _warn_once(report: Report) -> None:

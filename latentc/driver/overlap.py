@@ -6,7 +6,7 @@ such launches, or after an op with several results.
 
 import re
 
-from ..kernels.source import OVERLAP
+from ..kernels.source import RELEASE, WAIT
 
 _HEAD = re.compile(r"^\)\n@triton\.jit\ndef .*\):\n", re.MULTILINE)
 _OFF, _ON = "'launch_pdl': False", "'launch_pdl': True"
@@ -17,4 +17,4 @@ def overlapped(source: str) -> str:
     heads = _HEAD.findall(source)
     if len(heads) != 1 or source.count(_OFF) != 1:
         return source
-    return source.replace(_OFF, _ON).replace(heads[0], heads[0] + "".join(f"{line}\n" for line in OVERLAP))
+    return source.replace(_OFF, _ON).replace(heads[0], f"{heads[0]}{RELEASE}\n{WAIT}\n")

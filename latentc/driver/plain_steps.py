@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -16,11 +17,9 @@ from ..ir.torch_internals import example_of
 from ..ir.verifier import nodes_of
 from ..passes.analysis.views import VIEWS
 from ..passes.graph import arguments, op_name, written_by
-from ..runtime.capture import DEFERRING_OPS, PlainStep
+from ..runtime.capture import DEFERRING_OPS, MOST_TOKENS, PlainStep
 from .host_integers import can_move, is_integer
 
-# A step's scratch memory stays with its graphs, so a prefill is left to Inductor's, which share theirs.
-_MOST_TOKENS = 256
 # With the pointwise ops, these are known neither to wait for the device nor to read the host's memory.
 _CAPTURABLE = VIEWS | frozenset({
     "__and__", "__or__", "_safe_softmax", "add_", "all", "amax", "amin", "any", "arange", "argmax", "bmm", "cat",
@@ -32,21 +31,23 @@ _CAPTURABLE = VIEWS | frozenset({
 })  # fmt: skip
 
 
-def plain_step(graph: fx.Graph) -> PlainStep | None:
+def plain_step(graph: fx.Graph, held: Collection[fx.Node] = ()) -> PlainStep | None:
+    """Whoever has `held` inputs at fixed addresses captures the step anew for each set of sizes and integers."""
     queries = [example_of(named_arguments(node)["q"]) for node in nodes_of(graph, Reader)]
     if not queries or (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return None
     device, inputs = queries[0].device, dict(enumerate(graph.find_nodes(op="placeholder")))
-    if not all(node.op == "output" or _is_capturable(node, device) for node in graph.nodes):
+    if not all(node.op == "output" or _is_capturable(node, device, bool(held)) for node in graph.nodes):
         return None
-    if any(math.prod(q.shape[:2]) > _MOST_TOKENS for q in queries) or not _has_own_results(graph):
+    if any(math.prod(q.shape[bool(held) : 2]) > MOST_TOKENS for q in queries) or not _has_own_results(graph):
         return None
     integers = [place for place, node in inputs.items() if is_integer(node)]
     inputs = {place: node for place, node in inputs.items() if place not in integers}
     changed = {_memory(target) for node in graph.nodes for target in written_by(node)}
     written = [place for place, node in inputs.items() if _memory(node) in changed]
     on_host = [place for place, node in inputs.items() if _is_for_the_host(node)]
-    fixed = [place for place, node in inputs.items() if internals.has_static_address(node) or place in on_host]
+    fixed = [place for place, node in inputs.items() if internals.has_static_address(node) or node in held]
+    fixed = sorted({*fixed, *on_host})
     copied = sorted(inputs.keys() - fixed)
     if any(place in written or not example_of(inputs[place]).is_contiguous() for place in copied):
         return None
@@ -75,16 +76,18 @@ def _is_for_the_host(node: fx.Node) -> bool:
     return node.op == "placeholder" and bool(node.users) and {user.target for user in node.users} <= DEFERRING_OPS
 
 
-def _is_capturable(node: fx.Node, device: torch.device) -> bool:
+def _is_capturable(node: fx.Node, device: torch.device, by_sizes: bool) -> bool:
     if node.target in DEFERRING_OPS:
         return True
     if node.target is internals.SET_GRAD_ENABLED:
         return node.args[0] is torch.is_grad_enabled()
     if is_integer(node):
-        return can_move(node)
+        return by_sizes or can_move(node)
     given = example_of(node)
     for tensor in () if given is None and op_class(node) else internals.tree_leaves(given):
-        if not isinstance(tensor, Tensor) or not all(isinstance(n, int) for n in (*tensor.shape, *tensor.stride())):
+        if not isinstance(tensor, Tensor):
+            return False
+        if not by_sizes and not all(isinstance(n, int) for n in (*tensor.shape, *tensor.stride())):
             return False
         if tensor.device != device and not _is_for_the_host(node):
             return False

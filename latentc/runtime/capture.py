@@ -17,8 +17,12 @@ T = TypeVar("T")
 Work = Callable[[], None]
 # One for each set of addresses, as when several caches take turns.
 _MOST_GRAPHS = 16
+# A step's scratch memory stays with its graphs, so a prefill is left to Inductor's, which share theirs.
+MOST_TOKENS = 256
 _CAPTURING = threading.Lock()
 _deferred: contextvars.ContextVar[list[Work] | None] = contextvars.ContextVar("deferred", default=None)
+# The card on which the caller will capture whatever is being compiled, if it will.
+capturing_on: contextvars.ContextVar[torch.device | None] = contextvars.ContextVar("capturing_on", default=None)
 # Ops without results that hand their work to `capture.defer`. They may take tensors that are on the host.
 DEFERRING_OPS: set[Any] = set()
 

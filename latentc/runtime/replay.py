@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from .capture import record
+from .capture import capturing_on, record
 
 if TYPE_CHECKING:
     from .paged_cache import PagedCache
@@ -140,7 +140,8 @@ class Replay:
         if self._pool is None:
             captured.run()
             return captured
-        with torch.cuda.device(self._device):
+        with torch.cuda.device(self._device), contextlib.ExitStack() as stack:
+            stack.callback(capturing_on.reset, capturing_on.set(self._device))
             for _ in range(_WARM_UPS):
                 captured.run()
         captured.graph, captured.outputs = record(captured.run, self._device, self._pool)

@@ -3,7 +3,6 @@
 A stable sort breaks ties as `topk` does on a GPU, in favour of the lowest index.
 """
 
-import math
 from collections.abc import Iterator
 
 from torch import fx
@@ -14,24 +13,25 @@ from ...ir.verifier import nodes_of
 from ..builder import Builder
 from ..graph import Decline, Writes, arguments, is_pure, op_name, shape, value
 from ..manager import Context
+from .steps import StepSizes
 from .store_operands import stored
 
 # Inductor fuses a sort on these only.
 DEVICES = ("cuda",)
 _MOST_EXPERTS = 256
 _MOST_SCORES = 64 * _MOST_EXPERTS
-_TOO_LARGE = f"it needs static sizes of up to {_MOST_EXPERTS} experts and {_MOST_SCORES} scores, and unwritten results"
+_TOO_LARGE = f"it needs at most {_MOST_EXPERTS} experts and {_MOST_SCORES} scores, and unwritten results"
 _PRODUCTS = ("linear", "matmul", "mm", "addmm", "bmm", "einsum", "embedding")
 
 
 def sort_routes(graph: fx.Graph, context: Context) -> int:
     matches = 0
-    writes, seen = Writes(graph), set[fx.Node]()
+    writes, sizes, seen = Writes(graph), StepSizes(graph), set[fx.Node]()
     for moe in nodes_of(graph, Moe):
         for node in list(_router(named_arguments(moe)["expert_ids"], seen)):
             if op_name(node) == "topk" and value(node.all_input_nodes[0]).device.type in DEVICES:
                 with context.fusing("router's top-k", node):
-                    if not _is_small(node) or writes.to(node):
+                    if not _is_small(node, sizes) or writes.to(node):
                         raise Decline(_TOO_LARGE)
                     _sort(node, writes)
                     matches += 1
@@ -49,14 +49,14 @@ def _router(ids: fx.Node, seen: set[fx.Node]) -> Iterator[fx.Node]:
             yield node
 
 
-def _is_small(node: fx.Node) -> bool:
+def _is_small(node: fx.Node, sizes: StepSizes) -> bool:
     given = arguments(node)
-    sizes = shape(given["self"])
+    scores = shape(given["self"])
     return (
         isinstance(given["k"], int)
-        and all(size.is_Integer for size in sizes)
-        and 1 < math.prod(sizes) <= _MOST_SCORES
-        and 1 < sizes[given["dim"]] <= _MOST_EXPERTS
+        and 1 < sizes.count(scores) <= _MOST_SCORES
+        and scores[given["dim"]].is_Integer
+        and 1 < scores[given["dim"]] <= _MOST_EXPERTS
         and all(op_name(user) == "getitem" for user in node.users)
     )
 

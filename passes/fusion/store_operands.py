@@ -25,7 +25,7 @@ def store_operands(graph: fx.Graph, context: Context) -> int:
             build = Builder(node.next, node)
             with context.fusing("operand of several ops", node):
                 if (kept := stored(build, node)) is node:
-                    raise Decline("its sizes are symbolic, or it is not contiguous, so each op gets its own")
+                    raise Decline("its strides are symbolic, or it is not contiguous, so each op gets its own")
                 build.replace(node, kept)
                 matches += 1
                 node.next.update_arg(0, node)  # the first new node, which must go on reading the original
@@ -34,9 +34,9 @@ def store_operands(graph: fx.Graph, context: Context) -> int:
 
 def stored(build: Builder, node: fx.Node) -> fx.Node:
     """The same values, which Inductor keeps in memory, so that views of them cost no launch."""
-    if not all(size.is_Integer for size in shape(node)) or not value(node).is_contiguous():
+    if not all(isinstance(step, int) for step in value(node).stride()) or not value(node).is_contiguous():
         return node
-    if value(node).numel() == 1:
+    if set(shape(node)) <= {1}:
         # Inductor would inline a single value all the same.
         twice = stored(build, build.repeat(build.reshape(node, [1]), [2]))
         return build.reshape(build.slice(twice, 0, 0, 1), list(shape(node)))

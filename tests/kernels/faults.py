@@ -77,8 +77,8 @@ HOPPER = {
     ),
     "prefill-reads-the-first-values-again": Fault(
         "hopper/prefill.py",
-        "copy_tile(cache.value.tiles, [row,",
-        "copy_tile(cache.value.tiles, [row - (step == 2).to(gl.int32) * 2 * spec.keys,",
+        "block, values, tile - 1,",
+        "block, values, tile - 1 - 2 * (tile == 3).to(gl.int32),",
         f"{_RAMPS}[prefill, no split]",
     ),
 }

@@ -20,9 +20,9 @@ NORM = "out[0:320] = bfloat16(mul(mul(x[0:320], rsqrt(sum(mul(x[0:320], x[0:320]
 
 def with_formula(kind, name, formula, operand):
     class Launcher(kind):
-        def launch(self, spec, grid, arguments):
+        def launch(self, spec, grid, arguments, *ahead):
             hooks, more = apply_formulas({name: formula}, arguments, [operand])
-            super().launch(dataclasses.replace(spec, hooks=spec.hooks + hooks), grid, arguments | more)
+            super().launch(dataclasses.replace(spec, hooks=spec.hooks + hooks), grid, arguments | more, *ahead)
 
     return Launcher
 

@@ -16,7 +16,16 @@ from latentc.kernels.launchers import CrossCompiler, RecordingLauncher
 from latentc.kernels.source import Kernel
 from latentc.kernels.targets import TARGETS, target_of
 from latentc.lowering import attention_kernel, hopper, run_with
-from tests.cases import EXTREMES, Runner, assert_attends, assert_attention, assert_ramp, attention_case
+from tests.cases import (
+    EXTREMES,
+    Runner,
+    assert_attends,
+    assert_attention,
+    assert_ramp,
+    assert_selection,
+    attention_case,
+    indexer_case,
+)
 
 V3 = dict(latent=512, rope=64, heads=64, page_size=64, dtype=torch.bfloat16, scale=0.07, lengths=(37, 700, 0, 128))
 PREFILL = dict(projected=(128, 128), form="expanded", heads=3, queries=300, lengths=(300, 700, 20))
@@ -48,9 +57,18 @@ CASES = {
     "few rows, sparse": dict(heads=16, selected=500, queries=2, mask="additive"),
     "prefill": PREFILL,
     "prefill, no split": PREFILL | dict(heads=32, left_pad=140, sinks=True, page_size=None),
+    "prefill, many blocks a program": PREFILL | dict(heads=70, lengths=(300, 0, 900), left_pad=140),
     "prefill, ragged, holes": PREFILL | dict(queries=[200, 1, 20], mask="holes", dtype=torch.float16),
     "prefill, width 64, no rope": PREFILL | dict(projected=(64, 64), rope=0, softcap=3.0, mask="additive"),
     "sparse by masking": PREFILL | dict(selected=100),
+}
+INDEXER = dict(heads=64, width=128, page_size=64, dtype=torch.bfloat16, k=64, queries=20, lengths=(37, 5000, 20))
+EIGHT_BIT = dict(fp8=True, fp8_query=True)
+INDEXERS = {
+    "bf16": {},
+    "8-bit": EIGHT_BIT,
+    "8-bit, pages of 16, ragged": EIGHT_BIT | dict(page_size=16, queries=[1, 40, 0]),
+    "fp16, 20 heads, contiguous, left padding": dict(dtype=torch.float16, heads=20, page_size=None, left_pad=70),
 }
 BUILT_WITHOUT_A_CARD = [
     *(pytest.param(name, marks=pytest.mark.smoke) for name in ("decode", "prefill", "few rows, sparse")),
@@ -151,6 +169,23 @@ def test_scores_that_keep_rising():
     op.rope_cache.add_(torch.linspace(0, 200, op.rope_cache.shape[1])[:, None])
     want = dataclasses.replace(op, q=op.q.double(), q_rope=op.q_rope.double()).reference()
     assert_attention(Runner("triton")(op), want, op.q.dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", INDEXERS.values(), ids=INDEXERS)
+def test_an_indexers_prefill_matches_the_oracle(on_hopper, case):
+    op, scores = indexer_case(**INDEXER | case)
+    # Hopper's FP8 products accumulate in about 13 bits.
+    assert_selection(on_hopper(op), scores, op.k, 1e-3 if case.get("fp8") else 1e-5)
+
+
+@pytest.mark.parametrize("case", INDEXERS.values(), ids=INDEXERS)
+@pytest.mark.quick("[8-bit]")
+def test_an_indexers_prefill_builds_and_its_decode_is_portable(case):
+    op, compiler = indexer_case(**INDEXER | case)[0], CrossCompiler(TARGETS[90])
+    run_with(op, compiler)
+    assert compiler.launches[0].kernel.spec.gluon and not is_special(kernels_for(op, 80))
+    assert not is_special(kernels_for(indexer_case(**INDEXER | case | dict(queries=2))[0]))
 
 
 @pytest.mark.parametrize("name", CASES)

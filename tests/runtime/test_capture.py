@@ -138,6 +138,6 @@ def test_inductors_kernels_wait_before_all_else_or_are_left_alone(monkeypatch):
     (source,) = generated.value.args
     edited = overlapped(source)
     assert "'launch_pdl': True" in edited and edited.count("gdc_wait") == 1
-    assert edited.rpartition("\ndef ")[2].splitlines()[1].strip() == "tl.extra.cuda.gdc_wait()"
+    assert edited.rpartition("\ndef ")[2].splitlines()[2].strip() == "tl.extra.cuda.gdc_wait()"
     for other in (source.replace("launch_pdl", "overlap"), source.replace("@triton.jit", "@jit"), edited):
         assert overlapped(other) == other

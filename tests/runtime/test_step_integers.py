@@ -1,8 +1,5 @@
 """A step that takes Python integers, as one on a sliding-window cache does, is captured once for all their values."""
 
-import contextvars
-import types
-
 import pytest
 import torch
 import transformers
@@ -12,7 +9,6 @@ from latentc.driver.inductor import compile_graph
 from latentc.driver.options import Options
 from latentc.driver.plain_steps import plain_step
 from latentc.driver.rewrite import rewrite
-from latentc.ir import torch_internals as internals
 from latentc.ir.project import Project
 from latentc.runtime import capture
 from latentc.testing import Rewritten
@@ -20,29 +16,6 @@ from tests import families
 from tests.models.stepping import compare_steps
 from tests.passes import programs
 from tests.runtime.helpers import quiet
-
-
-@pytest.fixture
-def captures(monkeypatch):
-    """Stands in for CUDA graphs: a replay repeats the call of its capture, on that call's tensors and integers."""
-    graphs = []
-
-    def record(call, *_):
-        results, context = [], contextvars.copy_context()
-
-        def replay():
-            results[:] = context.run(call)
-
-        graphs.append(types.SimpleNamespace(replay=replay, pool=lambda: None))
-        return graphs[-1], results
-
-    monkeypatch.setattr(capture, "record", record)
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-    monkeypatch.setattr(internals, "current_stream", lambda device: None)
-    monkeypatch.setattr(
-        internals, "lie_at", lambda given, at, places: all(given[p].data_ptr() == at[p] for p in places)
-    )
-    return graphs
 
 
 def capturing(inductor=False):
