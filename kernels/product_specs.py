@@ -121,6 +121,18 @@ class ExpertSpec(ProductSpec):
 
 
 @dataclass(frozen=True, kw_only=True)
+class HopperExpertSpec(ExpertSpec):
+    kernel = "prefill_experts"
+    gluon = True
+
+    fences: bool = True
+
+    @property
+    def name(self) -> str:
+        return f"hopper_{super().name}"
+
+
+@dataclass(frozen=True, kw_only=True)
 class SumExpertsSpec(Spec):
     kernel = "sum_experts"
     vectorised = ("routed", "shared", "out")

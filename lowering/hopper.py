@@ -75,8 +75,8 @@ def choices(
     if (
         op.q.dtype not in (torch.bfloat16, torch.float16)
         or any(tensor is not None and tensor.dtype != op.q.dtype for tensor in floats)
-        or not all(map(_is_aligned, (op.q, None if rope is None else op.q_rope)))
-        or not all(_is_aligned(cache, known_dim=1) for cache in (op.cache, rope, value))
+        or not all(map(is_aligned, (op.q, None if rope is None else op.q_rope)))
+        or not all(is_aligned(cache, known_dim=1) for cache in (op.cache, rope, value))
         or (rope is not None and rope.shape[-1] != 64)
     ):
         return
@@ -103,8 +103,8 @@ def scores_schedule(target: Target, op: IndexerTopk, dtype: torch.dtype) -> Sche
     first_values = op.cache.as_strided(
         (*op.cache.shape[:2], 1), (op.cache.stride(0), field.row_stride, op.cache.stride(2))
     )
-    is_aligned = _is_aligned(op.q) and _is_aligned(first_values, known_dim=1)
-    return dataclasses.replace(SCORES, rows=rows) if is_aligned else None
+    can_copy = is_aligned(op.q) and is_aligned(first_values, known_dim=1)
+    return dataclasses.replace(SCORES, rows=rows) if can_copy else None
 
 
 def _latent(op: Attention, rope: Tensor | None, slots: bool) -> tuple[Schedule, Variant] | None:
@@ -120,7 +120,7 @@ def _latent(op: Attention, rope: Tensor | None, slots: bool) -> tuple[Schedule, 
     schedule, kind = (FEW_ROWS[rows], HopperFewRowsSpec) if few else (LATENT, kind)
     caches = {"content": op.cache} | ({} if rope is None else {"rope": rope})
     tiled = op.block_table is None or op.cache.shape[1] % TILE == 0
-    if packed or slots or not tiled or not all(map(_is_one_matrix, caches.values())):
+    if packed or slots or not tiled or not all(map(is_one_matrix, caches.values())):
         return schedule, Variant(kind, {})
 
     arguments: Arguments = {}
@@ -136,7 +136,7 @@ def _latent(op: Attention, rope: Tensor | None, slots: bool) -> tuple[Schedule, 
     return schedule, Variant(functools.partial(kind, bulk_copies=True), arguments)
 
 
-def _is_aligned(tensor: Tensor | None, known_dim: int | None = None) -> bool:
+def is_aligned(tensor: Tensor | None, known_dim: int | None = None) -> bool:
     """Whether Triton can tell that each row starts at a multiple of 16 bytes.
 
     Of a stride that is an argument it knows only whether 16 divides it. That of `known_dim` is in the source.
@@ -150,7 +150,7 @@ def _is_aligned(tensor: Tensor | None, known_dim: int | None = None) -> bool:
     return tensor.stride(-1) == 1 and all(step % 16 == 0 for step in (tensor.data_ptr(), *steps))
 
 
-def _is_one_matrix(cache: Tensor) -> bool:
+def is_one_matrix(cache: Tensor) -> bool:
     """Whether all pages' rows lie at one stride, and are few enough for the TMA unit to number."""
     page_step, row_step, _ = cache.stride()
     fits = row_step >= cache.shape[2] and row_step % 8 == 0

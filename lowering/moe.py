@@ -7,7 +7,7 @@ from torch import Tensor
 from ..ir.moe import Moe
 from ..kernels.launchers import Arguments, Launcher, RecordingLauncher, needs_wide_offsets, strided
 from ..kernels.product_specs import ExpertSpec
-from . import moe_schedules, operands, packed, packed_moe
+from . import hopper_experts, moe_schedules, operands, packed, packed_moe
 from .dispatch import lowers
 from .distributed.experts import on_one_rank, run_across_ranks
 from .moe_routing import expert_fields, known_ahead, programs_for, route, shared_width_of, sum_experts
@@ -82,14 +82,13 @@ def _project(op: Moe, plan: Plan, parts: int, arguments: Arguments, launcher: La
     gated = "routed_up" in arguments
     best, columns, inputs = (plan.up, width, size) if gated else (plan.down, size, width)
 
+    fields = expert_fields(op, gated, plan.scanned, parts) | operands.precision(op.hidden.dtype)
+    fields["wide"] = needs_wide_offsets(arguments)
+    if plan is moe_schedules.LONG_RUNS and hopper_experts.launch_experts(launcher, fields, arguments):
+        return
+
     def launch(tiling: Tiling) -> None:
-        spec = ExpertSpec(
-            schedule=tiling.schedule,
-            wide=needs_wide_offsets(arguments),
-            **expert_fields(op, gated, plan.scanned, parts),
-            **operands.precision(op.hidden.dtype),
-            depth=tiling.depth,
-        )
+        spec = ExpertSpec(schedule=tiling.schedule, depth=tiling.depth, **fields)
         launcher.launch(spec, (programs_for(spec, len(op.hidden)),), arguments, known_ahead(spec, arguments))
 
     first_that_fits(

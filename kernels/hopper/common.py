@@ -167,4 +167,5 @@ def store_staged(
     words = reinterpret(staging, gl.int32, [staging.shape[0], WIDTH], gl.NVMMASharedLayout(128, 32, rank=2))
     for first in gl.static_range(0, WIDTH, 64):
         line = targets[:, None] + (FIRST_COLUMN // 2 + first + across(STEP, LINES))[None, :]
-        gl.store(line, gl.where(unseen[:, None], 0, words.slice(first, STEP, 1).load(LINES)), rows.is_query[:, None])
+        stored = words.slice(first, STEP, 1).load(LINES)
+        gl.store(line, stored if unseen is None else gl.where(unseen[:, None], 0, stored), rows.is_query[:, None])

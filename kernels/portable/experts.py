@@ -85,7 +85,7 @@ def project_experts(
             project_pairs(spec, routed, expert, nth_pairs(seen, first + lane), first + lane < count, column_block)
             first += spec.rows
     else:
-        expert, first, end = sorted_block(spec, starts, block)
+        expert, first, end = sorted_block(spec, starts, block, tl.arange(0, spec.padded_experts))
         if expert < spec.experts:
             pair = tl.load(order + first + lane, mask=first + lane < end, other=0)
             project_pairs(spec, routed, expert, pair, first + lane < end, column_block)

@@ -33,16 +33,21 @@ def nth_pairs(seen: tl.tensor, numbers: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def sorted_block(spec: tl.constexpr, starts: tl.tensor, block: tl.tensor) -> tuple:
-    """The expert of `block`, or `spec.experts` or more for a spare block, and its first and last place in the order."""
-    every = tl.arange(0, spec.padded_experts)
+def count_blocks(spec: tl.constexpr, starts: tl.tensor, every: tl.tensor) -> tuple:
+    """For `every` expert, its first and last place in the order, and how many blocks those fill."""
     low = tl.load(starts + every, mask=every < spec.experts, other=0)
     high = tl.load(starts + every + 1, mask=every < spec.experts, other=0)
-    blocks = tl.cdiv(high - low, spec.rows)
+    return low, high, tl.cdiv(high - low, spec.rows)
+
+
+@triton.jit
+def sorted_block(spec: tl.constexpr, starts: tl.tensor, block: tl.tensor, every: tl.tensor) -> tuple:
+    """The expert of `block`, or `spec.experts` or more for a spare block, and its first and last place in the order."""
+    low, high, blocks = count_blocks(spec, starts, every)
     blocks_so_far = tl.cumsum(blocks, 0)
-    expert = tl.sum((blocks_so_far <= block).to(tl.int32))
-    first = tl.sum(tl.where(every == expert, low + (block - blocks_so_far + blocks) * spec.rows, 0))
-    return expert, first, tl.sum(tl.where(every == expert, high, 0))
+    expert = tl.sum((blocks_so_far <= block).to(tl.int32), 0)
+    first = tl.sum(tl.where(every == expert, low + (block - blocks_so_far + blocks) * spec.rows, 0), 0)
+    return expert, first, tl.sum(tl.where(every == expert, high, 0), 0)
 
 
 @triton.jit

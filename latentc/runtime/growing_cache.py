@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .batch import Batch
+from .builders import Metadata, StepMetadata
 from .paged_cache import PagedCache
 from .step import Step
 
@@ -47,9 +48,25 @@ class GrowingCache(PagedCache):
         return self._pool.upload(array)
 
     def step_of(self, description: Tensor, width: int, lookahead: int = 0) -> Step:
-        """Without the view that a sparse model takes of its keys, which each layer makes inside its own graph."""
+        """Without the view that a sparse model takes of its keys, which each layer makes inside its own graph.
+
+        This runs uncompiled in every step, so it derives what the builders would in a quarter of their launches.
+        """
         # Compiled code guards on strides, even on those of a single row.
         parts = description[:, :2].T, description[:, 2:]
         (counts, lengths), table = (part.clone(memory_format=torch.contiguous_format) for part in parts)
-        batch = Batch.padded(counts, lengths, table, self.block_size, width)
-        return Step(self, batch, lookahead, aligned=False)
+        token = torch.arange(width, device=table.device)
+        is_padding = token >= counts[:, None]
+        positions = ((lengths - counts)[:, None] + token).masked_fill_(is_padding, 0)
+        key_end = (positions.int() + 1).masked_fill_(is_padding, 0)
+        pages = table.gather(1, positions // self.block_size)
+        slots = torch.add(positions % self.block_size, pages, alpha=self.block_size).masked_fill_(is_padding, -1)
+        starts = torch.nn.functional.pad(counts.cumsum(0, dtype=torch.int32), (1, 0))
+        batch, metadata = Batch(starts, lengths, positions, table, self.block_size), StepMetadata({}, {})
+        for name in self.groups:
+            # No two groups may share their addresses.
+            *reads, own_slots = (
+                t.clone() if metadata.reads else t for t in (table, lengths, key_end, positions, slots)
+            )
+            metadata.reads[name], metadata.slots[name] = Metadata(*reads, None, None, None), own_slots
+        return Step(self, batch, lookahead, aligned=False, metadata=metadata)

@@ -21,11 +21,13 @@ from tests.cases import (
     Runner,
     assert_attends,
     assert_attention,
+    assert_near,
     assert_ramp,
     assert_selection,
     attention_case,
     indexer_case,
 )
+from tests.parallel.moe_cases import moe_case, moe_oracle
 
 V3 = dict(latent=512, rope=64, heads=64, page_size=64, dtype=torch.bfloat16, scale=0.07, lengths=(37, 700, 0, 128))
 PREFILL = dict(projected=(128, 128), form="expanded", heads=3, queries=300, lengths=(300, 700, 20))
@@ -69,6 +71,12 @@ INDEXERS = {
     "8-bit": EIGHT_BIT,
     "8-bit, pages of 16, ragged": EIGHT_BIT | dict(page_size=16, queries=[1, 40, 0]),
     "fp16, 20 heads, contiguous, left padding": dict(dtype=torch.float16, heads=20, page_size=None, left_pad=70),
+}
+EXPERTS = dict(tokens=700, experts=5, top_k=3, size=384, width=128, shared=256, dtype=torch.bfloat16)
+EXPERT_LAYERS = {
+    "shared": {},
+    "fp16, limited, none shared": dict(dtype=torch.float16, limit=0.5, activation="gelu", shared=0),
+    "many tiles a program": dict(tokens=3001, experts=40, top_k=6, size=512, width=384),
 }
 BUILT_WITHOUT_A_CARD = [
     *(pytest.param(name, marks=pytest.mark.smoke) for name in ("decode", "prefill", "few rows, sparse")),
@@ -186,6 +194,24 @@ def test_an_indexers_prefill_builds_and_its_decode_is_portable(case):
     run_with(op, compiler)
     assert compiler.launches[0].kernel.spec.gluon and not is_special(kernels_for(op, 80))
     assert not is_special(kernels_for(indexer_case(**INDEXER | case | dict(queries=2))[0]))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", EXPERT_LAYERS.values(), ids=EXPERT_LAYERS)
+def test_the_experts_prefill_matches_the_oracle(on_hopper, case):
+    op = moe_case(**EXPERTS | case)
+    # One expert gets no row, and some rows get no expert.
+    op.expert_ids[op.expert_ids == 1] = -1
+    assert_near(on_hopper(op).cpu(), moe_oracle(op), op.hidden.dtype)
+
+
+@pytest.mark.parametrize("case", EXPERT_LAYERS.values(), ids=EXPERT_LAYERS)
+@pytest.mark.quick("[shared]")
+def test_the_experts_prefill_builds_where_the_widths_are_whole_tiles(case):
+    op, compiler = moe_case(**EXPERTS | case), CrossCompiler(TARGETS[90])
+    run_with(op, compiler)
+    assert [launch.kernel.spec.gluon for launch in compiler.launches] == [False, True, True, False]
+    assert not is_special(kernels_for(op, 80)) and not is_special(kernels_for(moe_case(**EXPERTS | dict(width=96))))
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -10,7 +10,9 @@ import latentc
 from latentc.ir import IndexerTopk, KvUpdate, MlaAttention, SparseAttention
 from latentc.runtime import AttentionBuilder, Batch, IndexerBuilder, Metadata, Rope, build_metadata, write_runs
 from latentc.runtime.groups import CacheGroup
+from latentc.runtime.growing_cache import GrowingCache
 from latentc.testing import check_rewrite
+from tests import families
 
 tensor = torch.tensor
 BUILDERS = {"attention": AttentionBuilder(16), "indexer": IndexerBuilder(8)}
@@ -138,3 +140,16 @@ def test_builders_with_one_page_size_compile_with_the_ops():
     tensors = (torch.randn(shape) for shape in [(9, 16, 32), (9, 16, 32), (4, 32), (1, 4, 4, 32)])
     rewritten = check_rewrite(layer, tensor([1, 2, 0]), tensor([20, 33, 0]), TABLE, *tensors)
     assert rewritten.ops == {"kv_update": 2, "indexer_topk": 1, "sparse_attention": 1}
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "deepseek_v32"])
+def test_a_growing_cache_derives_what_the_builders_do(family):
+    cache = GrowingCache(families.build(family).config, torch.float32, torch.device("cpu"))
+    for request in "abc":
+        cache.add(request)
+    for counts in ({"a": 70, "b": 3}, {"c": 1, "b": 130, "a": 60}, {"b": 1}):
+        cache.make_room(counts)
+        step = cache.prepare(counts, shape=(4, 130))
+        batch = Batch.padded(step.batch.query_lens, step.batch.seq_lens, step.batch.block_table, cache.block_size, 130)
+        torch.testing.assert_close(vars(step.batch), vars(batch))
+        torch.testing.assert_close((step.reads, step.slots), tuple(build_metadata(step.builders, batch)))

@@ -1,5 +1,6 @@
 """What a captured graph assumes of a model. A replay runs no Python, so no guard of Dynamo's looks at any of it."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,19 +14,20 @@ def fingerprint(module: nn.Module) -> list[Any]:
     found: list[Any] = []
     seen: set[int] = set()
 
-    def note(value: Any) -> None:
-        if type(value) in _PLAIN:
-            found.append(value)
-        elif isinstance(value, (dict, list, tuple, set)):
-            for each in value.values() if isinstance(value, dict) else value:
-                note(each)
-        elif type(value) in (Tensor, nn.Parameter):
-            found.append((value.data_ptr(), value.shape, value.stride(), value.dtype))
-        else:
-            found.append(id(value))
-            if isinstance(value, (nn.Module, PreTrainedConfig, Tensor)) and id(value) not in seen:
-                seen.add(id(value))
-                note([each for name, each in vars(value).items() if name != "forward"])
+    def note(values: Iterable[Any]) -> None:
+        for value in values:
+            if type(value) in _PLAIN:
+                found.append(value)
+            elif isinstance(value, (dict, list, tuple, set)):
+                if value:
+                    note(value.values() if isinstance(value, dict) else value)
+            elif type(value) in (Tensor, nn.Parameter):
+                found.append((value.data_ptr(), value.shape, value.stride(), value.dtype))
+            else:
+                found.append(id(value))
+                if isinstance(value, (nn.Module, PreTrainedConfig, Tensor)) and id(value) not in seen:
+                    seen.add(id(value))
+                    note([each for name, each in vars(value).items() if name != "forward"])
 
-    note(module)
+    note([module])
     return found
