@@ -114,6 +114,7 @@ class Spec:
 
     rows = property(lambda self: self.schedule.rows)
     keys = property(lambda self: self.schedule.keys)
+    threads = property(lambda self: 32 * self.schedule.warps)
     stages = property(lambda self: self.schedule.stages)
     index_type = property(lambda self: Code("tl.int64" if self.wide else "tl.int32"))
 
@@ -281,6 +282,23 @@ class TopkSpec(Spec):
     visibility: Visibility
 
     levels = property(lambda self: (self.keys // 32).bit_length() - 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BracketSpec(TopkSpec):
+    kernel = "bracket_topk"
+
+
+@dataclass(frozen=True, kw_only=True)
+class BandSpec(TopkSpec):
+    kernel = "list_band"
+    vectorised = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class WinnersSpec(Spec):
+    kernel = "write_topk"
+    vectorised = ("scores",)
 
 
 @dataclass(frozen=True, kw_only=True)

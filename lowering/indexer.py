@@ -1,4 +1,4 @@
-"""Lowers `indexer_topk`: scores into scratch, then one or more rounds of selection."""
+"""Lowers `indexer_topk`: scores into scratch, then their selection."""
 
 import contextlib
 import dataclasses
@@ -9,11 +9,14 @@ from torch import Tensor
 from ..ir import formats
 from ..ir.indexer import IndexerTopk
 from ..kernels.launchers import BuildFailure, Launcher, TooLarge, needs_wide_offsets, strided
-from ..kernels.specs import HopperScoresSpec, Schedule, ScoresSpec, TopkSpec
+from ..kernels.portable.spread_topk import BAND_ROOM, TALLY_FIELDS
+from ..kernels.specs import BandSpec, BracketSpec, HopperScoresSpec, Schedule, ScoresSpec, TopkSpec, WinnersSpec
 from . import hopper, operands, schedules
 from .dispatch import lowers
 from .schedules import ceil_div
 
+_MOST_STEP_QUERIES = 8  # of a sequence, in a decode step or the check of its drafts
+_WRITERS_PER_MULTIPROCESSOR = 2
 _ROW_ALIGNMENT = 256  # a multiple of every tile of keys
 # The scoring programs wanted for each multiprocessor, and the fewest tiles that are worth starting one.
 _PORTABLE_SPLITS, _HOPPER_SPLITS = (32, 4), (16, 32)
@@ -28,10 +31,12 @@ def lower_indexer_topk(op: IndexerTopk, launcher: Launcher) -> tuple[Tensor, Ten
     if not op.key_limit or not op.cache.numel() or not scores.numel():
         return scores.fill_(-torch.inf), indices.fill_(-1)
     width = _aligned(op.key_limit)
-    for piece, outputs in operands.within_budget(op, 4 * width, scores, indices):
+    is_step = op.q.shape[0] * op.q.shape[1] <= _MOST_STEP_QUERIES * op.sequence_count
+    select, band = (_select_spread, 2 * BAND_ROOM.value) if is_step else (select_topk, 0)
+    for piece, outputs in operands.within_budget(op, 4 * max(width, band), scores, indices):
         scratch = scores.new_empty((piece.q.shape[0] * piece.q.shape[1], width))
         _score(launcher, piece, scratch)
-        select_topk(launcher, piece, scratch, *(output.flatten(0, 1) for output in outputs))
+        select(launcher, piece, scratch, *(output.flatten(0, 1) for output in outputs))
         del scratch  # before the next piece asks for its own
     return scores, indices
 
@@ -85,10 +90,26 @@ def _score(launcher: Launcher, op: IndexerTopk, scratch: Tensor) -> None:
     schedules.first_that_fits(schedules.for_scores(queries, op.q.shape[2], dtype.itemsize), launch)
 
 
+def _select_spread(launcher: Launcher, op: IndexerTopk, scores: Tensor, best_scores: Tensor, best_keys: Tensor) -> None:
+    schedule, rows, blocks = schedules.BAND, len(scores), operands.block_count(op, 1, 1)
+    chunks, bounds = ceil_div(op.key_limit, schedule.keys), operands.visibility_arguments(op, op.key_limit)
+    tallies = best_keys.new_empty((rows, TALLY_FIELDS.value + chunks), dtype=torch.int32)
+    bands = {"bands": tallies.new_empty((rows, 2, BAND_ROOM.value))}
+    given = strided("scores", scores, "r") | strided("tallies", tallies, "r")
+    best = strided("best_scores", best_scores, "r") | {"best_keys": best_keys, "k": op.k}
+    wide, visibility = needs_wide_offsets(given | bounds | bands | best), operands.visibility_of(op)
+    sample = BracketSpec(schedule=schedules.SAMPLE, wide=wide, visibility=visibility)
+    launcher.launch(sample, (blocks, 2), given | bounds | {"k": op.k})
+    launcher.launch(
+        BandSpec(schedule=schedule, wide=wide, visibility=visibility), (blocks, chunks), given | bounds | bands
+    )
+    writers = max(1, min(chunks, _WRITERS_PER_MULTIPROCESSOR * launcher.target.multiprocessors // rows))
+    launcher.launch(WinnersSpec(schedule=schedules.WINNERS, wide=wide), (rows, writers), given | bands | best)
+
+
 def select_topk(launcher: Launcher, op: IndexerTopk, scores: Tensor, best_scores: Tensor, best_keys: Tensor) -> None:
     """Each round keeps the best `k` of every chunk, in order, until one chunk is left."""
-    width, sources = op.key_limit, None
-    schedule = schedules.TOPK_DECODE if op.q.shape[1] == 1 else schedules.TOPK
+    width, sources, schedule = op.key_limit, None, schedules.TOPK
     while True:
         chunks = ceil_div(width, schedule.keys)
         shape = scores.shape[0], _aligned(chunks * op.k)
@@ -102,15 +123,12 @@ def select_topk(launcher: Launcher, op: IndexerTopk, scores: Tensor, best_scores
             "best_scores_stride_r": kept[0].stride(0),
             "k": op.k,
         }
-        blocks = operands.block_count(op, 1, 1)
-        # Multiprocessors that would idle share out the writing of the winners.
-        parts = max(1, min(launcher.target.multiprocessors // (blocks * chunks), op.k // schedule.rows))
         spec = TopkSpec(
             schedule=schedule,
             wide=needs_wide_offsets(arguments),
             visibility=operands.visibility_of(op),
         )
-        launcher.launch(spec, (blocks, chunks, parts), arguments)
+        launcher.launch(spec, (operands.block_count(op, 1, 1), chunks), arguments)
         if chunks == 1:
             return
         (scores, sources), width = kept, chunks * op.k

@@ -31,8 +31,10 @@ SLOTS = Schedule(rows=256, keys=1, warps=4)
 RESOLVE = Schedule(rows=1, keys=2048, warps=8)
 # `keys` is the chunk held in registers, and `rows` the tile in which the winners are written.
 TOPK = Schedule(rows=2048, keys=32768, warps=16)
-# A decode step has few rows, and waits for the search, whose scalar work each warp repeats.
-TOPK_DECODE = dataclasses.replace(TOPK, rows=256, warps=8)
+# For few rows: the size of the sample, and of a chunk.
+SAMPLE = Schedule(rows=1, keys=4096, warps=8)
+BAND = Schedule(rows=1, keys=2048, warps=4)
+WINNERS = dataclasses.replace(BAND, warps=8)
 
 # An accumulator larger than this, in values a thread, leaves too few registers for the rest.
 _ACCUMULATOR_LIMIT = 128

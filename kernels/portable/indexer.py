@@ -14,9 +14,9 @@ from ..steps.paging import (
     open_keys,
     scale_addresses,
 )
-from ..steps.queries import QueryRows, Visible, address_of, apply_mask, find_queries, find_span, load_rows, load_visible
+from ..steps.queries import QueryRows, Visible, address_of, find_queries, find_span, load_rows, load_visible
 from ..steps.scores import share_of_tiles, sum_heads
-from ..steps.selection import break_ties, find_threshold, nth_set_bit, with_flags
+from ..steps.selection import apply_bounds, break_ties, find_threshold, load_padded, nth_set_bit, with_flags
 
 
 @triton.jit
@@ -68,7 +68,7 @@ def select_topk(
 
     The chunk stays in registers while counting finds the k-th value, and the winners become one bit a key. Each place
     in the result then looks up its own bit, so the result is in order of position, ties go to the lowest, and nothing
-    varies from run to run. Several programs may share the places.
+    varies from run to run.
     """
     TILE: tl.constexpr = max(spec.keys // 8, 64)
     block, query = find_queries(bounds, tl.program_id(0).to(spec.index_type), 0, 1)
@@ -114,7 +114,7 @@ def select_topk(
         winners = break_ties(winners, better, k, spec.levels)
 
     out, found = row * best_scores.by_row + tl.program_id(1) * k, tl.minimum(candidates, k)
-    for first_place in tl.range(tl.program_id(2) * spec.rows, k, tl.num_programs(2) * spec.rows):
+    for first_place in tl.range(0, k, spec.rows):
         place = first_place + tl.arange(0, spec.rows)
         key = first + nth_set_bit(winners, place, spec.levels)
         best = apply_bounds(spec, bounds, query, visible, source_row, load_padded(score_row, key, end), key)[1]
@@ -123,23 +123,3 @@ def select_topk(
         wanted = query.is_query & (place < k)
         tl.store(best_scores.base + out + place, tl.where(place < found, best, -float("inf")), mask=wanted)
         tl.store(best_keys + out + place, tl.where(place < found, key, -1), mask=wanted)
-
-
-@triton.jit
-def load_padded(row: tl.tensor, column: tl.tensor, end: tl.tensor) -> tl.tensor:
-    # Rows are padded, and a bound that is a multiple of 4 keeps the load vectorised.
-    return tl.load(row + column, mask=column < tl.cdiv(end, 4) * 4, other=0)
-
-
-@triton.jit
-def apply_bounds(
-    spec: tl.constexpr, bounds: Bounds, query: QueryRows, visible: Visible, source_row: tl.tensor, score: tl.tensor,
-    column: tl.tensor,
-) -> tuple:  # fmt: skip
-    seen = column < visible.end if bounds.key_start.base is None else (column >= visible.start) & (column < visible.end)
-    if source_row is not None:
-        seen &= load_padded(source_row, column, visible.end) >= 0
-    if bounds.mask.base is not None and visible.has_holes:
-        address = address_of(bounds.mask, query) + column * bounds.mask.by_column
-        seen, score = apply_mask(spec, address, visible.has_holes, seen, score)
-    return seen, score

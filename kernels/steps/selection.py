@@ -3,6 +3,9 @@
 import triton
 import triton.language as tl
 
+from .arguments import Bounds
+from .queries import QueryRows, Visible, address_of, apply_mask
+
 
 @triton.jit
 def rank_of(score: tl.tensor) -> tl.tensor:
@@ -104,3 +107,23 @@ def break_ties(reaching: tl.tensor, better: tl.tensor, k: tl.tensor, LEVELS: tl.
     word_start = 32 * tl.arange(0, ties.shape[0])
     dropped = 31 - tl.minimum(tl.maximum(last_tie - word_start, 0), 31).to(tl.uint32)
     return better | tl.where(last_tie < word_start, 0, ties << dropped >> dropped)
+
+
+@triton.jit
+def load_padded(row: tl.tensor, column: tl.tensor, end: tl.tensor) -> tl.tensor:
+    # Rows are padded, and a bound that is a multiple of 4 keeps the load vectorised.
+    return tl.load(row + column, mask=column < tl.cdiv(end, 4) * 4, other=0)
+
+
+@triton.jit
+def apply_bounds(
+    spec: tl.constexpr, bounds: Bounds, query: QueryRows, visible: Visible, source_row: tl.tensor, score: tl.tensor,
+    column: tl.tensor,
+) -> tuple:  # fmt: skip
+    seen = column < visible.end if bounds.key_start.base is None else (column >= visible.start) & (column < visible.end)
+    if source_row is not None:
+        seen &= load_padded(source_row, column, visible.end) >= 0
+    if bounds.mask.base is not None and visible.has_holes:
+        address = address_of(bounds.mask, query) + column * bounds.mask.by_column
+        seen, score = apply_mask(spec, address, visible.has_holes, seen, score)
+    return seen, score

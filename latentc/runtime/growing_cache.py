@@ -65,8 +65,7 @@ class GrowingCache(PagedCache):
         batch, metadata = Batch(starts, lengths, positions, table, self.block_size), StepMetadata({}, {})
         for name in self.groups:
             # No two groups may share their addresses.
-            *reads, own_slots = (
-                t.clone() if metadata.reads else t for t in (table, lengths, key_end, positions, slots)
-            )
-            metadata.reads[name], metadata.slots[name] = Metadata(*reads, None, None, None), own_slots
+            own = Tensor.clone if metadata.reads else Tensor.contiguous
+            metadata.reads[name] = Metadata(own(table), own(lengths), own(key_end), own(positions), None, None, None)
+            metadata.slots[name] = own(slots)
         return Step(self, batch, lookahead, aligned=False, metadata=metadata)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from latentc.ir import IndexerTopk
 from latentc.kernels.specs import Schedule
-from latentc.lowering import operands, schedules
+from latentc.lowering import indexer, operands, schedules
 from tests.cases import assert_selection, indexer_case
 
 BF16 = torch.bfloat16
@@ -54,10 +54,15 @@ def by_sorting(row, k):
     return sorted(ranked[:k]) + [-1] * (k - len(row))
 
 
+@pytest.fixture(params=["spread", "in rounds"])
+def either_way(request, monkeypatch):
+    monkeypatch.setattr(indexer, "_MOST_STEP_QUERIES", 1 << 20 if request.param == "spread" else 0)
+
+
 @pytest.fixture
-def small_chunks(monkeypatch):
-    for name in ("TOPK", "TOPK_DECODE"):
-        monkeypatch.setattr(schedules, name, Schedule(rows=32, keys=128, warps=4))
+def small_chunks(either_way, monkeypatch):
+    for name in ("TOPK", "SAMPLE", "BAND", "WINNERS"):
+        monkeypatch.setattr(schedules, name, Schedule(rows=32, keys=128, warps=1))
 
 
 _SCORES = st.one_of(
@@ -81,7 +86,7 @@ def test_selection_equals_a_stable_sort(runner, small_chunks, pool, keys, k, see
 
 
 @pytest.mark.parametrize(("crowd", "raised"), [(0.0, 1.0), (0.0, math.inf), (-0.0, 1.0), (-math.inf, -1.0)])
-def test_masses_of_tied_scores(runner, crowd, raised):
+def test_masses_of_tied_scores(runner, either_way, crowd, raised):
     # One head weighs +1 and the other -1, so any score, -inf included, can come from the keys themselves.
     row = torch.full((5000,), crowd)
     winners = torch.randperm(5000)[:10]
@@ -96,8 +101,17 @@ def test_masses_of_tied_scores(runner, crowd, raised):
 
 
 @pytest.mark.quick("reference")
-def test_rows_longer_than_one_chunk(runner):
+def test_rows_longer_than_one_chunk(runner, either_way):
     row = torch.randn(70_000).round(decimals=2)
+    _, indices = runner(selecting_from(row[None], 2048))
+    assert indices[0, 0].tolist() == by_sorting(row.tolist(), 2048)
+
+
+@pytest.mark.parametrize("sampled", [100.0, -100.0, 0.0])
+def test_a_sample_that_misleads_changes_nothing(runner, sampled):
+    """Every fifth key is sampled. The band then lies too high, too low, or on more ties than it has room for."""
+    row = torch.randn(5 * schedules.SAMPLE.keys) * sampled / 100
+    row[::5] += sampled
     _, indices = runner(selecting_from(row[None], 2048))
     assert indices[0, 0].tolist() == by_sorting(row.tolist(), 2048)
 
@@ -112,17 +126,17 @@ def test_ties_go_to_each_requests_own_lowest_keys_on_every_run(runner):
 
 
 @pytest.mark.parametrize("k", [32, 33])
-def test_the_last_tie_ends_or_starts_a_word_of_bits(runner, k):
+def test_the_last_tie_ends_or_starts_a_word_of_bits(runner, either_way, k):
     assert runner(selecting_from(torch.zeros(1, 70), k))[1][0, 0].tolist() == list(range(k))
 
 
-def test_a_sequence_shorter_than_its_drafts(runner):
+def test_a_sequence_shorter_than_its_drafts(runner, either_way):
     op, _ = indexer_case(lengths=(0, 2), queries=4)
     assert (runner(op)[1] >= 0).sum(-1).tolist() == [[0, 0, 0, 0], [0, 0, 1, 2]]
 
 
 @pytest.mark.smoke
-def test_future_keys_are_never_picked(runner):
+def test_future_keys_are_never_picked(runner, either_way):
     rising = torch.arange(12.0).repeat(12, 1)
     causal = dict(key_end=torch.arange(1, 13)[None])
     _, indices = runner(selecting_from(rising, 4, **causal))
