@@ -292,7 +292,6 @@ class BracketSpec(TopkSpec):
 @dataclass(frozen=True, kw_only=True)
 class BandSpec(TopkSpec):
     kernel = "list_band"
-    vectorised = ()
 
 
 @dataclass(frozen=True, kw_only=True)
