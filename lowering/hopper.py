@@ -26,6 +26,7 @@ from ..kernels.specs import (
 from ..kernels.targets import Target
 from ..kernels.triton_internals import gluon_obstacle, tile_descriptor
 from .operands import expanded_rows, field_of
+from .schedules import ceil_div
 
 # A warpgroup's product has 64 rows, and the three warpgroups of a multiprocessor have 504 registers a thread in all.
 TILE = 64
@@ -112,9 +113,10 @@ def _latent(op: Attention, rope: Tensor | None, slots: bool) -> tuple[Schedule, 
     # The widening of 8-bit rows is written for one format.
     if op.q.shape[3] not in ((512,) if packed else QUERY_PIECES) or (packed and op.cache_format != formats.FP8_ROW):
         return None
-    rows = padded(op.q.shape[1] * op.q.shape[2])
-    # A ragged batch may hold a prefill, and a batch-invariant request must meet one kernel in any batch.
-    few = rows in FEW_ROWS and op.query_start_loc is None and not (packed or op.batch_invariant)
+    # Of a ragged batch this is the mean, so any prefill in it is short. Its rows take several blocks.
+    rows = padded(ceil_div(op.q.shape[0] * op.q.shape[1], op.sequence_count) * op.q.shape[2])
+    # A batch-invariant request must meet one kernel in any batch.
+    few = rows in FEW_ROWS and not (packed or op.batch_invariant)
     pieces = tuple(QueryPiece(*piece) for piece in QUERY_PIECES[op.q.shape[3]])
     kind: Callable[..., AttentionSpec] = functools.partial(HopperLatentSpec, query_pieces=pieces)
     schedule, kind = (FEW_ROWS[rows], HopperFewRowsSpec) if few else (LATENT, kind)

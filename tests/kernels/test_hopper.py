@@ -53,6 +53,7 @@ CASES = {
     "few rows, drafts, left padding": dict(heads=10, queries=3, left_pad=70, lengths=(100, 50, 800), mask="holes"),
     "few rows, many blocks a program": dict(heads=16, lengths=(70, 400, 1, 0, 260) * 70),
     "few rows, more sequences than are balanced": dict(heads=5, lengths=(70, 130) * 260, page_size=None),
+    "few rows, ragged": dict(heads=16, queries=[1, 0, 9, 1] + [1] * 12, lengths=(70, 9, 900, 1) * 4),
     "few rows, additive mask": dict(heads=32, mask="additive", page_size=None),
     "few rows, latent 256, no rope": dict(heads=20, latent=256, rope=0),
     "few rows, pages of 16": dict(heads=16, page_size=16, left_pad=5, lengths=(37, 300, 0, 128) * 40),
