@@ -1,4 +1,4 @@
-"""Draws speed against the peers: python -m benchmarks.chart ops.json models.json chart.svg"""
+"""Draws speed against the peers: python -m benchmarks.chart ops.json calls.json chart.svg"""
 
 import argparse
 import json
@@ -7,14 +7,9 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from .published import CALLS
+
 AHEAD, BEHIND = "#2a6fb0", "#c8762b"
-MODELS = {
-    "E1": "V2-Lite decode, 32 x 4K",
-    "E2": "V2-Lite decode, 1 x 32K",
-    "E3": "V3 dense decode, 8 x 8K",
-    "E4": "V3.2 dense decode, 4 x 16K",
-    "E5": "V3.2 dense prefill, 8K (against eager)",
-}
 KERNELS = {
     "D1": "decode, 16 heads",
     "D2": "decode, one sequence",
@@ -44,15 +39,14 @@ def draw(axes: Axes, title: str, speeds: dict[str, float]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("ops", "models", "chart"):
+    for name in ("ops", "calls", "chart"):
         parser.add_argument(name, type=Path)
     paths = parser.parse_args()
-    ops, models = (json.loads(path.read_text()) for path in (paths.ops, paths.models))
-    steps = {
-        MODELS[name]: backends[peer]["ms"] / backends["latentc"]["ms"]
-        for name, backends in models["results"].items()
-        for peer in ("inductor", "eager")
-        if name in MODELS and peer in backends
+    ops, calls = (json.loads(path.read_text()) for path in (paths.ops, paths.calls))
+    ours, theirs = (calls["results"][way]["calls"] for way in ("optimize", "vllm"))
+    whole = {
+        f"{CALLS[name].batch} x {CALLS[name].prompt:,} tokens": theirs[name]["whole_ms"] / times["whole_ms"]
+        for name, times in ours.items()
     }
     kernels = {
         KERNELS[name]: result["peer_us"] / result["us"]
@@ -61,9 +55,9 @@ def main() -> None:
     }
     figure = Figure(figsize=(11, 4), layout="constrained")
     left, right = figure.subplots(1, 2)
-    draw(left, "Models of 2 to 4 layers, against Inductor", steps)
+    draw(left, "generate on DeepSeek-V2-Lite, against vLLM", whole)
     draw(right, "Kernels, against the fastest peer", kernels)
-    figure.suptitle(models["machine"], fontsize=9)
+    figure.suptitle(calls["machine"], fontsize=9)
     figure.savefig(paths.chart, metadata={"Date": None} if paths.chart.suffix == ".svg" else None)
 
 

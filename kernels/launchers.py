@@ -1,6 +1,7 @@
 """Ways to run a generated kernel: on a card, in Triton's interpreter, or only as far as its source or binary."""
 
 import contextlib
+import contextvars
 import dataclasses
 import functools
 import warnings
@@ -21,6 +22,8 @@ Grid = tuple[int, ...]
 Relaunch = Callable[..., Any]
 # Half of Hopper's L2 cache, which may hold a line once in each of its two halves.
 PREFETCHED_BYTES = 24 << 20
+# True in the steps that latentc captures. Elsewhere a kernel that starts early may take the last but one for finished.
+all_kernels_wait = contextvars.ContextVar("all_kernels_wait", default=False)
 
 
 class TooLarge(RuntimeError):
@@ -59,7 +62,9 @@ class Launcher:
         """`ahead` holds weights that are worth prefetching, because reading them is all that takes time."""
         if self.target.overlaps_launches:
             spec = _overlapping(spec, self.target.arch == 90 and triton_internals.OVERWRITES_OPERANDS)
-            arguments = arguments | _runs_of(ahead)
+            arguments = (
+                arguments | _runs_of(ahead) | {"releases_early": int(all_kernels_wait.get() and not spec.streams)}
+            )
         if all(grid):
             self.run(generate(spec, tuple(arguments)), grid, arguments)
 

@@ -74,7 +74,7 @@ def generate(spec: Spec, parameters: tuple[str, ...]) -> Kernel:
         f"@{'gluon' if spec.gluon else 'triton'}.jit(do_not_specialize=[",
         _wrap(", ".join(f'"{name}"' for name in generic), "    "),
         f"])\ndef {spec.name}(\n{_wrap(', '.join(parameters), '    ')}\n):",
-        *(_overlap(spec, given) if spec.overlaps_launch else ()),
+        *(_overlap(given) if spec.overlaps_launch else ()),
         # A stride of 1 arrives as a constant, which Triton 3.6 loses in a nested tuple. Assigned, it is a value.
         *(f"    {name} = {name}" for name in parameters if "_stride_" in name and name not in generic),
         textwrap.indent(_call("kernel", arguments, 0), "    "),
@@ -85,11 +85,10 @@ def generate(spec: Spec, parameters: tuple[str, ...]) -> Kernel:
     )
 
 
-def _overlap(spec: Spec, given: Collection[str]) -> list[str]:
-    """A short kernel lets the next one start at once, so a weight may be on its way several launches before its use."""
-    call = _call("prefetch", [_packed("ahead", _load("Prefetched"), given)], 0)
-    lines = [*[textwrap.indent(call, "    ")] * ("ahead0" in given), WAIT]
-    return [*lines, RELEASE] if spec.streams else [RELEASE, *lines]
+def _overlap(given: Collection[str]) -> list[str]:
+    """Where each kernel lets the next one start at once, a weight is on its way several launches before its use."""
+    call = textwrap.indent(_call("prefetch", [_packed("ahead", _load("Prefetched"), given)], 0), "    ")
+    return ["    if releases_early:", f"    {RELEASE}", *[call] * ("ahead0" in given), WAIT, RELEASE]
 
 
 def _constant(value: Any, read: Collection[str], types: dict[str, str]) -> str:

@@ -15,6 +15,6 @@ _OFF, _ON = "'launch_pdl': False", "'launch_pdl': True"
 def overlapped(source: str) -> str:
     """The kernel first waits for the one before it. Source of another shape is left to start in its turn."""
     heads = _HEAD.findall(source)
-    if len(heads) != 1 or source.count(_OFF) != 1:
+    if len(heads) != 1 or source.count(_OFF) + source.count(_ON) != 1:
         return source
     return source.replace(_OFF, _ON).replace(heads[0], f"{heads[0]}{RELEASE}\n{WAIT}\n")

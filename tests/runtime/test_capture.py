@@ -139,5 +139,6 @@ def test_inductors_kernels_wait_before_all_else_or_are_left_alone(monkeypatch):
     edited = overlapped(source)
     assert "'launch_pdl': True" in edited and edited.count("gdc_wait") == 1
     assert edited.rpartition("\ndef ")[2].splitlines()[2].strip() == "tl.extra.cuda.gdc_wait()"
-    for other in (source.replace("launch_pdl", "overlap"), source.replace("@triton.jit", "@jit"), edited):
+    for other in (source.replace("launch_pdl", "overlap"), source.replace("@triton.jit", "@jit")):
         assert overlapped(other) == other
+    assert overlapped(source.replace("'launch_pdl': False", "'launch_pdl': True")) == edited
