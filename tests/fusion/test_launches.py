@@ -9,13 +9,14 @@ import torch.nn.functional as F
 import latentc
 from latentc.ir import IndexerTopk, Project
 from latentc.ir.counters import AdvanceCounters
-from latentc.kernels.launchers import CrossCompiler, InterpretingLauncher
+from latentc.kernels.launchers import CrossCompiler, InterpretingLauncher, RecordingLauncher
 from latentc.kernels.targets import TARGETS
-from latentc.lowering import project
+from latentc.lowering import project, run_with
 from latentc.testing import Rewritten, check_rewrite
 from tests import families
 from tests.cases import assert_near
 from tests.models.stepping import cache_tensors, compare_steps
+from tests.passes import programs
 from tests.passes.programs import targets
 from tests.runtime.helpers import model_of, needs_latent, tokens
 
@@ -104,6 +105,38 @@ def test_which_projections_merge(function, count, merged):
 def test_a_projection_alone_needs_many_outputs(count, outputs, taken):
     given = (torch.randn(size, 8).bfloat16() for size in (count, outputs))
     assert len(check_rewrite(beside_a_write(F.linear), *given, tolerance=0).calls(Project)) == taken
+
+
+@pytest.mark.parametrize(("queries", "taken"), [(1, 1), (5, 0)])
+def test_a_symbolic_batch_counts_as_small_in_a_step_alone(queries, taken):
+    def step(weight, q, *rest):
+        return programs.sdpa(q, *rest), F.linear(q[:, 0, :, :8].bfloat16(), weight)
+
+    rewritten, weight = Rewritten(step, dynamic=None), torch.randn(2048, 8).bfloat16()
+    for batch in (40, 2, 70):
+        given = weight, *programs.operands(batch, queries)
+        torch.testing.assert_close(rewritten(*given), step(*given))
+    assert len(rewritten.graphs) == 2 and len(rewritten.calls(Project)) == taken
+
+
+def test_many_rows_are_left_to_the_library():
+    op, recorder = projection(33, 64, (16, 5)), RecordingLauncher(TARGETS[90])
+    assert_projected(op, run_with(op, recorder))
+    assert not recorder.launches
+
+
+@pytest.mark.parametrize(("outputs", "length"), [((3072, 576), 4096), ((9000, 7000), 1568)])
+def test_a_prefetch_takes_the_start_of_every_row_within_its_budget(outputs, length):
+    class Noting(RecordingLauncher):
+        def run(self, kernel, grid, arguments):
+            self.launches.append(arguments)
+
+    op, launchers = projection(1, 2048, outputs, device="meta"), [Noting(TARGETS[arch]) for arch in (90, 80)]
+    for launcher in launchers:
+        run_with(op, launcher)
+    (hopper,), (ampere,) = (launcher.launches for launcher in launchers)
+    runs = [[hopper[f"ahead{number}_{part}"] for part in ("count", "stride_r", "length")] for number in range(2)]
+    assert runs == [[count, 4096, length] for count in outputs] and "ahead0" not in ampere
 
 
 def test_changed_weights_are_followed():
