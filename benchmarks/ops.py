@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import json
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -57,8 +58,8 @@ class Checker:
         return error
 
 
-def measure(name: str, invariant: bool) -> timing.Job:
-    workload = WORKLOADS[name]()
+def measure(make: Callable[[], workloads.Workload], invariant: bool = False) -> timing.Job:
+    workload = make()
     checker = Checker(workload.op)
     result: dict[str, Any] = {"error_to_float64": checker.verified_error(run(workload.op))}
     graphs = {"us": timing.capture(lambda: run(workload.op))}
@@ -97,7 +98,8 @@ def ceilings() -> dict[str, float]:
 def describe(name: str, result: dict[str, Any]) -> str:
     if "error" in result:
         return f"{name} FAILED: {result['error']}"
-    line = f"{name:4} {result['us']:8.1f} us, {result['share_of_ceiling']:4.0%} of ceiling"
+    line = f"{name:4} {result['us']:8.1f} us"
+    line += f", {result['share_of_ceiling']:4.0%} of ceiling" if "share_of_ceiling" in result else ""
     line += f", error {result['error_to_float64']:.1e}"
     line += f", batch-invariant {result['invariant_us']:.1f} us" if "invariant_us" in result else ""
     if "peer_us" in result:
@@ -118,7 +120,7 @@ def main() -> None:
     names, limits = options.workloads or list(WORKLOADS), ceilings()
     print(f"{timing.machine()}; ceilings {limits['bytes'] / 1e3:.0f} GB/s, {limits['flop'] / 1e6:.0f} bf16 TFLOP/s")
     results = {}
-    jobs = [(name, options.batch_invariant) for name in names]
+    jobs = [(WORKLOADS[name], options.batch_invariant) for name in names]
     for name, result in zip(names, timing.in_turn(measure, jobs), strict=True):
         if "error" not in result:
             floor = max(result["bytes"] / limits["bytes"], result["flop"] / limits["flop"])
