@@ -1,7 +1,6 @@
 """Ways to run a generated kernel: on a card, in Triton's interpreter, or only as far as its source or binary."""
 
 import contextlib
-import contextvars
 import dataclasses
 import functools
 import warnings
@@ -20,10 +19,8 @@ Arguments = dict[str, Any]
 Grid = tuple[int, ...]
 # Launches a kernel again, on arguments that Triton would specialise alike.
 Relaunch = Callable[..., Any]
-# Half of Hopper's L2 cache, which may hold a line once in each of its two halves.
-PREFETCHED_BYTES = 24 << 20
-# True in the steps that latentc captures. Elsewhere a kernel that starts early may take the last but one for finished.
-all_kernels_wait = contextvars.ContextVar("all_kernels_wait", default=False)
+# About what arrives while a small kernel runs. More would delay that kernel's own reads.
+PREFETCHED_BYTES = 4 << 20
 
 
 class TooLarge(RuntimeError):
@@ -62,9 +59,7 @@ class Launcher:
         """`ahead` holds weights that are worth prefetching, because reading them is all that takes time."""
         if self.target.overlaps_launches:
             spec = _overlapping(spec, self.target.arch == 90 and triton_internals.OVERWRITES_OPERANDS)
-            arguments = (
-                arguments | _runs_of(ahead) | {"releases_early": int(all_kernels_wait.get() and not spec.streams)}
-            )
+            arguments = arguments | _runs_of(ahead)
         if all(grid):
             self.run(generate(spec, tuple(arguments)), grid, arguments)
 

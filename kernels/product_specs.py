@@ -99,7 +99,6 @@ class ExpertKind:
 @dataclass(frozen=True, kw_only=True)
 class ExpertSpec(ProductSpec):
     kernel = "project_experts"
-    streams = True
     vectorised = tuple(
         kind + part
         for kind in ("routed", "shared")
@@ -124,8 +123,6 @@ class ExpertSpec(ProductSpec):
 class HopperExpertSpec(ExpertSpec):
     kernel = "prefill_experts"
     gluon = True
-
-    fences: bool = True
 
     @property
     def name(self) -> str:

@@ -86,9 +86,9 @@ def generate(spec: Spec, parameters: tuple[str, ...]) -> Kernel:
 
 
 def _overlap(given: Collection[str]) -> list[str]:
-    """Where each kernel lets the next one start at once, a weight is on its way several launches before its use."""
+    """The next kernel is released after the wait. Any sooner, many would stand in line and slow the one that works."""
     call = textwrap.indent(_call("prefetch", [_packed("ahead", _load("Prefetched"), given)], 0), "    ")
-    return ["    if releases_early:", f"    {RELEASE}", *[call] * ("ahead0" in given), WAIT, RELEASE]
+    return [*[call] * ("ahead0" in given), WAIT, RELEASE]
 
 
 def _constant(value: Any, read: Collection[str], types: dict[str, str]) -> str:

@@ -103,7 +103,6 @@ class Spec:
     asserts: ClassVar[bool] = False
     gluon: ClassVar[bool] = False
     fills_registers: ClassVar[bool] = False  # so that its speed depends on the assembler
-    streams: ClassVar[bool] = False  # whether it reads so much that a prefetch before it would be lost
     contracts: ClassVar[bool] = True  # whether a product and a sum may become one instruction, with one rounding
 
     schedule: Schedule
@@ -198,8 +197,6 @@ class HopperFewRowsSpec(AttentionSpec):
 class HopperPrefillSpec(AttentionSpec):
     kernel = "prefill_attention"
     gluon = True
-
-    takes_turns: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)

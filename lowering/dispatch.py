@@ -10,7 +10,7 @@ import torch
 from ..ir import MlaAttention, Moe, Op, Project
 from ..ir.op import EXECUTORS, Executor
 from ..ir.torch_internals import settle_assembler
-from ..kernels.launchers import CardLauncher, InterpretingLauncher, Launcher, all_kernels_wait
+from ..kernels.launchers import CardLauncher, InterpretingLauncher, Launcher
 from ..kernels.targets import OLDEST_ARCH, target_of
 from . import cost, packed
 from .comparison import run_compared
@@ -41,7 +41,7 @@ class KernelExecutor(Executor):
     plans: dict[Hashable, LaunchPlan | int] = dataclasses.field(default_factory=dict)  # or the calls so far
 
     def __call__(self, *arguments: Any) -> Any:
-        plan = self.plans.get(key := (signature(arguments), all_kernels_wait.get()), 0)
+        plan = self.plans.get(key := signature(arguments), 0)
         if not isinstance(plan, int):
             result = plan(*arguments)
             return super().__call__(*arguments) if result is UNSUITED else result

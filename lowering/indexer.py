@@ -15,11 +15,12 @@ from . import hopper, operands, schedules
 from .dispatch import lowers
 from .schedules import ceil_div
 
-_MOST_STEP_QUERIES = 8  # of a sequence, in a decode step or the check of its drafts
+# More rows fill the card with a program for each chunk, and a single chunk takes only one launch that way.
+_MOST_SPREAD_ROWS = 8
 _WRITERS_PER_MULTIPROCESSOR = 2
 _ROW_ALIGNMENT = 256  # a multiple of every tile of keys
 # The scoring programs wanted for each multiprocessor, and the fewest tiles that are worth starting one.
-_PORTABLE_SPLITS, _HOPPER_SPLITS = (32, 4), (16, 32)
+_STEP_SPLITS, _PORTABLE_SPLITS, _HOPPER_SPLITS = (4, 4), (32, 4), (16, 32)
 
 
 @lowers(IndexerTopk)
@@ -31,14 +32,17 @@ def lower_indexer_topk(op: IndexerTopk, launcher: Launcher) -> tuple[Tensor, Ten
     if not op.key_limit or not op.cache.numel() or not scores.numel():
         return scores.fill_(-torch.inf), indices.fill_(-1)
     width = _aligned(op.key_limit)
-    is_step = op.q.shape[0] * op.q.shape[1] <= _MOST_STEP_QUERIES * op.sequence_count
-    select, band = (_select_spread, 2 * BAND_ROOM.value) if is_step else (select_topk, 0)
+    select, band = (_select_spread, 2 * BAND_ROOM.value) if _spreads(op) else (select_topk, 0)
     for piece, outputs in operands.within_budget(op, 4 * max(width, band), scores, indices):
         scratch = scores.new_empty((piece.q.shape[0] * piece.q.shape[1], width))
         _score(launcher, piece, scratch)
         select(launcher, piece, scratch, *(output.flatten(0, 1) for output in outputs))
         del scratch  # before the next piece asks for its own
     return scores, indices
+
+
+def _spreads(op: IndexerTopk) -> bool:
+    return op.key_limit > schedules.TOPK.keys and op.q.shape[0] * op.q.shape[1] <= _MOST_SPREAD_ROWS
 
 
 def _aligned(width: int) -> int:
@@ -78,7 +82,9 @@ def _score(launcher: Launcher, op: IndexerTopk, scratch: Tensor) -> None:
             paging=operands.paging_of(op, schedule.keys),
         )
         blocks = operands.block_count(op, 1, schedule.rows)
-        programs, least_tiles = _HOPPER_SPLITS if spec.gluon else _PORTABLE_SPLITS
+        programs, least_tiles = (
+            _HOPPER_SPLITS if spec.gluon else _PORTABLE_SPLITS if schedule.rows > 1 else _STEP_SPLITS
+        )
         most = op.key_limit // (least_tiles * schedule.keys)
         splits = max(1, min(programs * launcher.target.multiprocessors // blocks, most))
         launcher.launch(spec, (blocks, splits), arguments | {"blocks": blocks, "splits": splits})

@@ -24,7 +24,7 @@ def tiling(rows: int, columns: int, depth: int, warps: int, stages: int) -> Tili
 
 
 # For Hopper, in bf16 at DeepSeek-V2-Lite's sizes. `benchmarks/moe_tiles.py` times the alternatives.
-FEW_PAIRS = Plan(32, tiling(16, 32, 128, 4, 4), tiling(16, 64, 128, 4, 4))
+FEW_PAIRS = Plan(32, tiling(16, 32, 128, 4, 4), tiling(16, 32, 128, 4, 5))
 SCANNED = Plan(256, tiling(16, 32, 128, 4, 4), tiling(16, 64, 128, 4, 4))
 SHORT_RUNS = Plan(0, tiling(64, 64, 64, 4, 4), tiling(64, 128, 64, 4, 4))
 LONG_RUNS = Plan(0, tiling(128, 128, 64, 8, 4), tiling(128, 256, 64, 8, 4))

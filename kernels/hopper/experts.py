@@ -172,8 +172,7 @@ def multiply_tile(
     for first in range(0, kind.inputs, 64):
         stage = step % spec.stages
         await_turn(ring.full, step)
-        if spec.fences:
-            fence_async_shared()
+        fence_async_shared()
         rows, channels = ring.rows.index(2 * stage + SIDE), weights.index(stage).permute((1, 0))
         # This waits for the step before, and leaves its own product running.
         acc = warpgroup_mma_wait(1, deps=[warpgroup_mma(rows, channels, acc, use_acc=first > 0, is_async=True)])

@@ -203,14 +203,12 @@ def attend_side(
         row_sum = row_sum * rescale + gl.sum(probabilities, 1)
         operand = gl.convert_layout(probabilities.to(spec.element), OPERAND)
         for step in range(side.first_step + 1, end):
-            if spec.takes_turns:
-                mbarrier.wait(desk.turns.index(SIDE), (turn & 1) ^ (1 - SIDE))
+            mbarrier.wait(desk.turns.index(SIDE), (turn & 1) ^ (1 - SIDE))
             pending, words = start_scores(spec, bounds, side, keys, step)
             await_turn(values.full, step - 1)
             mixed = warpgroup_mma(operand, values.tiles.index((step - 1) % spec.stages), acc, is_async=True)
-            if spec.takes_turns:
-                arrive_together(desk.turns.index(1 - SIDE))
-                turn += 1
+            arrive_together(desk.turns.index(1 - SIDE))
+            turn += 1
             score = finish_scores(spec, scoring, bounds, side, keys, desk, step, pending, words, 1)
             probabilities, rescale, row_max = advance_softmax(spec, score, scoring.scale, row_max)
             row_sum = row_sum * rescale + gl.sum(probabilities, 1)

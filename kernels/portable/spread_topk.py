@@ -10,7 +10,7 @@ import triton.language as tl
 
 from ..steps.arguments import Bounds, Matrices
 from ..steps.queries import QueryRows, Visible, find_queries, load_visible
-from ..steps.selection import apply_bounds, load_padded, rank_of, score_of
+from ..steps.selection import apply_bounds, find_threshold, load_padded, rank_of, score_of
 
 HIDDEN_RANK = tl.constexpr(-(1 << 31))
 # Of minus infinity, and of NaN.
@@ -77,18 +77,19 @@ def bracket_topk(spec: tl.constexpr, scores: Matrices, bounds: Bounds, tallies: 
         length, lane, side = visible.end - visible.start, tl.arange(0, spec.keys), tl.program_id(1)
         key = visible.start + (lane.to(tl.int64) * tl.maximum(length, spec.keys) // spec.keys).to(tl.int32)
         score = tl.load(scores.base + row * scores.by_row + key, mask=key < visible.end, other=0.0)
-        ranks = visible_ranks(spec, bounds, query, visible, score, key)
+        seen, score = apply_bounds(spec, bounds, query, visible, None, score, key)
+        score, drawn = tl.where(seen, score, -float("inf")), tl.sum(seen.to(tl.int32))
         expected = k * tl.minimum(spec.keys / tl.maximum(length, 1).to(tl.float32), 1.0)
         # Four standard deviations on either side, and a fifth that ends the search early.
         spread = tl.sqrt(expected).to(tl.int32) + 1
         wanted = expected.to(tl.int32) + tl.where(side == 0, 4, -5) * spread
-        low, high = tl.where(wanted > 0, WORST_RANK, BEST_RANK), side * 0 + BEST_RANK
-        reached = tl.minimum(length, spec.keys)
-        while (reached > wanted + spread) & (low < high):
-            pivots = pivots_between(low, high)
-            low, high, reached = narrow_search(low, high, reached, pivots, count_at_pivots(ranks, pivots), wanted)
+        edge = tl.where(wanted > 0, WORST_RANK, BEST_RANK)
+        if (wanted > 0) & (drawn > wanted + spread):
+            least = tl.min(tl.where(seen & (score == score), score, float("inf")))
+            most = tl.max(tl.where(score == score, score, -float("inf")))
+            edge = rank_of(find_threshold((score,), drawn, least, most, drawn, wanted, spread)[0])
         tally = tallies.base + row * tallies.by_row
-        tl.store(tally + side, low)
+        tl.store(tally + side, edge)
         tl.store(tally + 2 + side, 0)
         tl.store(tally + 4, visible.end)
 

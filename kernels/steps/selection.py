@@ -39,16 +39,17 @@ def count_reaching(tiles: tl.tuple, length: tl.tensor, pivot: tl.tensor) -> tl.t
 
 @triton.jit
 def find_threshold(
-    tiles: tl.tuple, length: tl.tensor, least: tl.tensor, most: tl.tensor, candidates: tl.tensor, k: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """A score that k candidates reach, or else the k-th best, and how many reach it. Other scores are -inf."""
+    tiles: tl.tuple, length: tl.tensor, least: tl.tensor, most: tl.tensor, candidates: tl.tensor, k: tl.tensor,
+    slack: tl.tensor = 0,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """A score that k to k + `slack` candidates reach, or else the k-th best, and how many reach it. Other scores are -inf."""
     # The k-th best lies in [low, high]. `surplus` and `deficit` say how far the counts at those ends are from k.
     low, high, reached = rank_of(least), rank_of(most), candidates
     wanted = log_odds(k, candidates)
     surplus = (log_odds(reached, candidates) - wanted).to(tl.float32)
     deficit = (wanted - log_odds(reached * 0, candidates)).to(tl.float32)
     step, was_enough = low * 0, low < low
-    while (reached > k) & (low < high):
+    while (reached > k + slack) & (low < high):
         # For bell-shaped scores the log-odds of the count is nearly linear. Bisection bounds the steps on any input.
         guess = score_of(low) + surplus / (surplus + deficit) * (score_of(high) - score_of(low))
         middle = (low >> 1) + (high >> 1) + ((low | high) & 1)

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from ..ir import torch_internals as internals
-from ..kernels.launchers import all_kernels_wait
 from . import step_integers
 
 T = TypeVar("T")
@@ -156,11 +155,9 @@ def record(
             torch.cuda.empty_cache()
         with torch.cuda.stream(_capture_stream(device)):
             graph.capture_begin(pool, "thread_local")
-            waiting = all_kernels_wait.set(True)
             try:
                 return graph, call()
             finally:
-                all_kernels_wait.reset(waiting)
                 graph.capture_end()
 
 

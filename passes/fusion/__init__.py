@@ -5,6 +5,7 @@ from .fold_searches import fold_searches as fold_searches
 from .fuse_cache_writes import fuse_cache_writes as fuse_cache_writes
 from .join_reshapes import join_reshapes as join_reshapes
 from .merge_projections import merge_projections as merge_projections
+from .scans import straighten_scans as straighten_scans
 from .sort_routes import sort_routes as sort_routes
 from .store_operands import store_operands as store_operands
 from .sum_narrow_projections import sum_narrow_projections as sum_narrow_projections

@@ -56,7 +56,7 @@ def by_sorting(row, k):
 
 @pytest.fixture(params=["spread", "in rounds"])
 def either_way(request, monkeypatch):
-    monkeypatch.setattr(indexer, "_MOST_STEP_QUERIES", 1 << 20 if request.param == "spread" else 0)
+    monkeypatch.setattr(indexer, "_spreads", lambda op: request.param == "spread")
 
 
 @pytest.fixture

@@ -17,7 +17,10 @@ from .fingerprint import fingerprint
 from .layers import CompiledLayers
 
 Counts = Mapping[Hashable, int]
-_MOST_REPLAYS = 16
+_MOST_REPLAYS = 32
+# A captured prompt is padded to a multiple of the first. Reading the weights takes all of its time.
+_PROMPT_STRIDE, _MOST_PROMPT_TOKENS = 32, 512
+CAPTURING_DEVICES = ("cuda",)
 
 
 class DecoderCall:
@@ -46,6 +49,7 @@ class Engine:
         self.options, self._layers = options, CompiledLayers(options)
         self._cache: GrowingCache | None = None
         self._replays: dict[Hashable, tuple[Replay, DecoderCall]] = {}
+        self._prompt_shapes: set[tuple[int, int]] = set()
         self._captured_with: Any = None
         self._can_capture = True
 
@@ -72,11 +76,24 @@ class Engine:
     def call(self, names: tuple[str, ...], settings: dict[str, Any]) -> DecoderCall:
         return DecoderCall(self._decode, names, settings)
 
-    def replay(self, inputs: dict[str, Tensor], settings: dict[str, Any]) -> tuple[Replay, DecoderCall] | None:
-        """The captured step for these sizes, unless the model cannot be captured."""
+    def prompt_replay(self, inputs: dict[str, Tensor], settings: dict[str, Any]) -> tuple[Replay, DecoderCall] | None:
+        """For a prompt so short that the host would take longer than the card, once its like has come before."""
+        assert self._cache is not None
+        rows, tokens = inputs["position_ids"].shape[:2]
+        shape = rows, 1 if tokens == 1 else -(-tokens // _PROMPT_STRIDE) * _PROMPT_STRIDE
+        if self._cache.layout.device.type not in CAPTURING_DEVICES or rows * shape[1] > _MOST_PROMPT_TOKENS:
+            return None
+        is_known = shape in self._prompt_shapes
+        self._prompt_shapes.add(shape)
+        return self.replay(inputs, settings, shape) if is_known else None
+
+    def replay(
+        self, inputs: dict[str, Tensor], settings: dict[str, Any], shape: tuple[int, int]
+    ) -> tuple[Replay, DecoderCall] | None:
+        """The captured call for up to these rows and tokens, unless the model cannot be captured."""
         assert self._cache is not None
         if self._model_state is None:
-            # Not before now, when the device is busy with the prompt.
+            # Not before now, when the device may be busy with the prompt.
             self._model_state = fingerprint(self._decoder)
             if self._captured_with and self._captured_with[1] == self._model_state:
                 self._model_state = self._captured_with[1]
@@ -86,11 +103,11 @@ class Engine:
             return None
         device = self._cache.layout.device.type
         key = (
-            *((name, each.shape, each.dtype) for name, each in inputs.items()), repr(settings),
+            shape, *((name, each.shape[2:], each.dtype) for name, each in inputs.items()), repr(settings),
             self._cache.allocator.max_length, torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
             torch.get_float32_matmul_precision(),
         )  # fmt: skip
-        found = self._replays.pop(key, None) or self._capture(self._cache, inputs, settings)
+        found = self._replays.pop(key, None) or self._capture(self._cache, inputs, settings, shape)
         if found is not None:
             self._replays[key] = found
         if len(self._replays) > _MOST_REPLAYS:
@@ -98,12 +115,12 @@ class Engine:
         return found
 
     def _capture(
-        self, cache: GrowingCache, inputs: dict[str, Tensor], settings: dict[str, Any]
+        self, cache: GrowingCache, inputs: dict[str, Tensor], settings: dict[str, Any], shape: tuple[int, int]
     ) -> tuple[Replay, DecoderCall] | None:
-        call, (rows, tokens) = self.call(tuple(inputs), settings), inputs["position_ids"].shape[:2]
+        call = self.call(tuple(inputs), settings)
         padding = [torch.zeros_like(each[0, 0]) for each in inputs.values()]
         try:
-            return Replay(cache, call, [(rows, tokens)], inputs=padding, backend=None), call
+            return Replay(cache, call, [shape], inputs=padding, backend=None), call
         except RuntimeError as error:
             if "captur" not in str(error):
                 raise

@@ -17,9 +17,11 @@ def in_model(decoder: Any) -> str | None:
         Layout.of(decoder.config, decoder.dtype, decoder.device, 0, {})
     except ValueError as error:
         return f"{error}; {STATIC_CACHE_REMEDY}"
-    if len(devices := {each.device for each in decoder.parameters()}) > 1 or decoder.device.type == "meta":
+    modules = dict(decoder.named_modules())
+    devices = {each.device for module in modules.values() for each in module._parameters.values() if each is not None}
+    if len(devices) > 1 or decoder.device.type == "meta":
         return f"its weights are on {' and '.join(sorted(map(str, devices)))}, and the paged cache is for one device"
-    for name, module in decoder.named_modules():
+    for name, module in modules.items():
         if module.training:
             return "it is in training mode; call eval()"
         if name and _has_foreign_hook(module):

@@ -11,10 +11,10 @@ from transformers import Cache, DynamicLayer
 
 from ...runtime.growing_cache import GrowingCache
 from . import stock_cache
-from .engine import Engine
+from .engine import DecoderCall, Engine
 from .pieces import pieces
 
-# A decode step, or the check of a few drafts. Longer calls are too varied for a capture to pay.
+# A decode step, or the check of a few drafts.
 _MOST_CAPTURED_TOKENS = 8
 
 
@@ -49,33 +49,38 @@ class PagedBatch(DynamicLayer):
         wanted = {row: count for row, count in zip(self._rows, counts, strict=True) if count}
         self._pages.make_room(wanted)
         is_step = self._real.size and real.shape[1] <= _MOST_CAPTURED_TOKENS and real.all() and not self._in_one_piece
-        if is_step and (captured := self._engine.replay(inputs, settings)):
+        if is_step and (captured := self._engine.replay(inputs, settings, (len(real), real.shape[1]))):
             replay, call = captured
             results = replay(wanted, *inputs.values())
         else:
-            call, results = self._engine.call(tuple(inputs), settings), ()
+            results = ()
             whole = [{row: range(count) for row, count in enumerate(counts) if count}]
             for piece in whole if self._in_one_piece else pieces(counts):
-                results = self._run_piece(call, piece, inputs, real, results)
+                call, results = self._run_piece(piece, inputs, settings, real, results)
         self._real = np.concatenate([self._real, real], 1)
         return call.outputs(results, cache)
 
     def _run_piece(
-        self, call: Any, piece: dict[int, range], inputs: dict[str, Tensor], real: np.ndarray,
+        self, piece: dict[int, range], inputs: dict[str, Tensor], settings: dict[str, Any], real: np.ndarray,
         results: tuple[Tensor, ...],
-    ) -> tuple[Tensor, ...]:  # fmt: skip
+    ) -> tuple[DecoderCall, tuple[Tensor, ...]]:  # fmt: skip
         places = [row * real.shape[1] + np.flatnonzero(real[row])[own.start : own.stop] for row, own in piece.items()]
-        width = max(map(len, places))
-        step = self._pages.prepare({self._rows[row]: len(own) for row, own in piece.items()})
+        width, counts = max(map(len, places)), {self._rows[row]: len(own) for row, own in piece.items()}
         # A short row repeats its last token, which is then neither stored nor attended to.
         taken = self._pages.upload(np.stack([np.pad(own, (0, width - len(own)), "edge") for own in places]))
+        given = {name: each.flatten(0, 1)[taken] for name, each in inputs.items()}
+        if not self._in_one_piece and (captured := self._engine.prompt_replay(given, settings)):
+            replay, call = captured
+            computed = replay(counts, *given.values())
+        else:
+            call = self._engine.call(tuple(inputs), settings)
+            computed = call(self._pages.prepare(counts), *given.values())
         kept = np.concatenate([row * width + np.arange(len(own)) for row, own in enumerate(places)])
         sources, targets = self._pages.upload(np.stack([kept, np.concatenate(places)]))
-        computed = call(step, *(each.flatten(0, 1)[taken] for each in inputs.values()))
         results = results or tuple(each.new_zeros(*real.shape, *each.shape[2:]) for each in computed)
         for result, each in zip(results, computed, strict=True):
-            result.flatten(0, 1)[targets] = each.flatten(0, 1)[sources]
-        return results
+            result.flatten(0, 1)[targets] = each[:, :width].flatten(0, 1)[sources]
+        return call, results
 
     # What `generate` asks of a cache's layer
 
