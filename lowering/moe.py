@@ -14,7 +14,7 @@ from .moe_routing import expert_fields, known_ahead, programs_for, route, shared
 from .moe_schedules import Plan, Tiling
 from .schedules import ceil_div, first_that_fits
 
-_GATES_PER_SCRATCH_BYTE = 2
+_GATE_BYTES_PER_SCRATCH_BYTE = 2
 
 
 @lowers(Moe)
@@ -28,7 +28,7 @@ def lower_moe(op: Moe, launcher: Launcher) -> Tensor:
     _, width, size = op.routed[0].shape
     bytes_per_token = (top_k * (width + size) + shared_width_of(op) + size) * out.element_size()
     # Each piece reads all the experts again, so large ones are worth more scratch.
-    budget = max(operands.SCRATCH_BYTES, op.routed[0].codes.nbytes // _GATES_PER_SCRATCH_BYTE)
+    budget = max(operands.SCRATCH_BYTES, op.routed[0].codes.nbytes // _GATE_BYTES_PER_SCRATCH_BYTE)
     pieces = ceil_div(tokens, max(1, budget // bytes_per_token))
     if pieces == 1:
         _run(op, out, launcher)

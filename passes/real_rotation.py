@@ -35,6 +35,9 @@ def _is_plain_complex(node: object) -> bool:
 
 def _parts(build: Builder, node: fx.Node, writes: Writes, depth: int = _MOST_DEPTH) -> Parts:
     """The real and imaginary parts, from before the tensor became complex if the way there is plain."""
+    # Each layer may move the same angles to the device where they are, which makes a chain as long as the model.
+    while op_name(node) == "to" and storages(node) == storages(same := node.all_input_nodes[0]) and not writes.to(same):
+        node = same
     name, sources = op_name(node), node.all_input_nodes
     if depth and not any(map(writes.to, sources)):
         if name == "view_as_complex":
@@ -42,8 +45,6 @@ def _parts(build: Builder, node: fx.Node, writes: Writes, depth: int = _MOST_DEP
         if name == "polar":
             length, angle = arguments(node)["abs"], arguments(node)["angle"]
             return build.mul(length, build.cos(angle)), build.mul(length, build.sin(angle))
-        if name == "to" and storages(node) == storages(sources[0]):
-            return _parts(build, sources[0], writes, depth - 1)
         scales = name == "mul" and isinstance(node.args[1], (int, float))
         if (scales or name == "unsqueeze") and _is_plain_complex(sources[0]):
             real, imaginary = (

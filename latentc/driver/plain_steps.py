@@ -25,9 +25,9 @@ _CAPTURABLE = VIEWS | frozenset({
     "__and__", "__or__", "_safe_softmax", "add_", "all", "amax", "amin", "any", "arange", "argmax", "bmm", "cat",
     "copy_", "cummax", "cumsum", "diff", "einsum", "embedding", "floor_divide", "full", "full_like", "gather", "index",
     "index_copy_", "index_select", "layer_norm", "linear", "masked_fill", "matmul", "max", "mean", "min", "mm",
-    "new_full", "new_ones", "new_zeros", "ones", "ones_like", "outer", "pad", "polar", "view_as_real", "view_as_complex", "real", "imag", "repeat_interleave", "rms_norm", "roll",
-    "scalar_tensor", "scatter", "scatter_add", "searchsorted", "softmax", "sort", "stack", "sum", "topk", "unfold",
-    "where", "zeros", "zeros_like",
+    "new_full", "new_ones", "new_zeros", "ones", "ones_like", "outer", "pad", "polar", "repeat_interleave", "rms_norm",
+    "roll", "scalar_tensor", "scatter", "scatter_add", "searchsorted", "softmax", "sort", "stack", "sum", "topk",
+    "unfold", "view_as_complex", "view_as_real", "where", "zeros", "zeros_like",
 })  # fmt: skip
 
 

@@ -125,7 +125,7 @@ def test_many_rows_are_left_to_the_library():
     assert not recorder.launches
 
 
-@pytest.mark.parametrize(("outputs", "length"), [((3072, 576), 4096), ((9000, 7000), 1568)])
+@pytest.mark.parametrize(("outputs", "length"), [((768, 256), 4096), ((3072, 576), 1136)])
 def test_a_prefetch_takes_the_start_of_every_row_within_its_budget(outputs, length):
     class Noting(RecordingLauncher):
         def run(self, kernel, grid, arguments):

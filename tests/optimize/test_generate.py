@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 import latentc
-from latentc.integrations.generation import pieces
+from latentc.integrations.generation import engine, pieces
 from latentc.integrations.hf import CACHE_KEYWORD
 from tests import families
 from tests.checkpoints import published
@@ -116,6 +116,17 @@ def test_families(family, inductor_settings):
         pair.generate(more, caches=(got[CACHE_KEYWORD], want[CACHE_KEYWORD]))
     attention = "sparse_attention" if families.FAMILIES[family].indexers else "mla_attention"
     assert reports and all(report.ops[attention] for report in reports)
+
+
+@pytest.mark.once
+def test_a_short_prompt_is_replayed_once_its_like_has_come_before(inductor_settings, monkeypatch):
+    monkeypatch.setattr(engine, "CAPTURING_DEVICES", ("cpu",))
+    pair, shapes = Pair.of(DENSE, **ONE_KIND), []
+    pair.generate(prompts(150, 150), max_new_tokens=1)
+    for lengths in [(21, 6), (30, 2), (7, 32), (33, 40), (150, 150), (64, 50)]:
+        pair.generate(prompts(*lengths), max_new_tokens=1)
+        shapes.append([key[0] for key in pair.fast.generate._engine._replays])
+    assert shapes == [[], *[[(2, 32)]] * 4, [(2, 32), (2, 64)]]
 
 
 @pytest.mark.parametrize("family", sorted(HYBRID))

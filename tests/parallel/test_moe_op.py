@@ -7,7 +7,7 @@ import torch
 
 from latentc.kernels.launchers import CrossCompiler, RecordingLauncher
 from latentc.kernels.targets import TARGETS
-from latentc.lowering import operands, run_with
+from latentc.lowering import moe, operands, run_with
 from tests.cases import NAN, assert_near
 from tests.parallel.moe_cases import moe_case, moe_oracle
 
@@ -61,8 +61,16 @@ def test_no_tokens(runner):
 
 def test_a_long_batch_is_cut_to_the_scratch_budget(runner, monkeypatch):
     monkeypatch.setattr(operands, "SCRATCH_BYTES", 3000)
+    monkeypatch.setattr(moe, "_GATE_BYTES_PER_SCRATCH_BYTE", 1 << 30)
     op = moe_case(7)
     assert_near(runner(op).cpu(), moe_oracle(op), torch.float32)
+
+
+@pytest.mark.parametrize(("experts", "pieces"), [(16, 6), (256, 1)])
+def test_large_experts_are_read_fewer_times(experts, pieces):
+    recorder = RecordingLauncher(TARGETS[90])
+    run_with(on_meta(16384, experts, top_k=8, size=7168, width=2048, shared=2048), recorder)
+    assert len(recorder.launches) == 4 * pieces
 
 
 @pytest.mark.parametrize(("tokens", "launches"), [(1, 3), (32, 3), (4096, 4)])

@@ -1,7 +1,10 @@
+import functools
+
 import pytest
 import torch
 
 from latentc.passes import assemble_cat, functionalise_locals, match_attention, real_rotation, share_metadata
+from latentc.passes.fusion import straighten_scans
 from latentc.testing import check_rewrite
 from tests.passes.programs import assert_matches, operands, sdpa, targets
 
@@ -100,6 +103,7 @@ def rotated(rotation):
     ("rotation", "left"),
     [
         (lambda angles: (torch.polar(torch.ones_like(angles), angles) * 1.5).unsqueeze(0), set()),
+        (lambda angles: functools.reduce(torch.Tensor.to, ["cpu"] * 61, torch.polar(angles.abs(), angles)), set()),
         (lambda angles: torch.complex(angles, angles + 1).sqrt(), {"complex"}),
         (lambda angles: torch.complex(angles, angles + 1).conj(), {"complex", "view_as_complex"}),
     ],
@@ -107,3 +111,22 @@ def rotated(rotation):
 def test_a_complex_rotation_becomes_real_arithmetic(rotation, left):
     ops = ops_after(rotated(rotation), real_rotation, torch.randn(2, 5, 6), torch.randn(5, 3))
     assert {"view_as_complex", "polar", "complex"} & set(ops) == left
+
+
+@pytest.mark.parametrize(
+    ("scan", "sizes", "axis", "reshaped"),
+    [
+        (torch.cummax, (2, 9, 1), 1, True),
+        (torch.cummin, (9, 1, 1), -3, True),
+        (torch.cummax, (2, 9, 2), 1, False),
+        (torch.cummax, (2, 9), 1, False),
+        (torch.cummin, (), 0, False),
+    ],
+)
+def test_a_running_extreme_moves_to_the_last_axis_where_that_needs_no_copy(scan, sizes, axis, reshaped):
+    def extremes(x):
+        values, places = scan(x, axis)
+        return values + places
+
+    before, after = (ops_after(extremes, each, torch.randn(sizes)) for each in (assemble_cat, straighten_scans))
+    assert after.count("reshape") - before.count("reshape") == 3 * reshaped and after.count(scan.__name__) == 1

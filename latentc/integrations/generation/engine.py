@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ...driver.backend import DeclinedWarning
 from ...ir.torch_internals import tree_flatten, tree_unflatten
+from ...runtime.capture import MOST_TOKENS
 from ...runtime.growing_cache import GrowingCache
 from ...runtime.replay import Replay
 from ...runtime.step import Step
@@ -18,8 +19,8 @@ from .layers import CompiledLayers
 
 Counts = Mapping[Hashable, int]
 _MOST_REPLAYS = 32
-# A captured prompt is padded to a multiple of the first. Reading the weights takes all of its time.
-_PROMPT_STRIDE, _MOST_PROMPT_TOKENS = 32, 512
+# A captured prompt is padded to a multiple of this, which costs little while reading the weights takes all its time.
+_PROMPT_STRIDE = 32
 CAPTURING_DEVICES = ("cuda",)
 
 
@@ -81,7 +82,7 @@ class Engine:
         assert self._cache is not None
         rows, tokens = inputs["position_ids"].shape[:2]
         shape = rows, 1 if tokens == 1 else -(-tokens // _PROMPT_STRIDE) * _PROMPT_STRIDE
-        if self._cache.layout.device.type not in CAPTURING_DEVICES or rows * shape[1] > _MOST_PROMPT_TOKENS:
+        if self._cache.layout.device.type not in CAPTURING_DEVICES or rows * shape[1] > MOST_TOKENS:
             return None
         is_known = shape in self._prompt_shapes
         self._prompt_shapes.add(shape)
