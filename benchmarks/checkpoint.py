@@ -1,4 +1,4 @@
-"""Writes a block-FP8 DeepSeek-V3.2 as it is published, loads it and times `generate`: python -m benchmarks.checkpoint
+"""Writes a block-FP8 DeepSeek-V3.2 as it is published, loads it and checks `generate`: python -m benchmarks.checkpoint
 
 It has the real layers' sizes and four of them, the last with all 256 experts. The weights are random. It needs 18 GB
 of disk and about 70 GiB of GPU memory. `benchmarks.whole_calls` can time the files that `--keep` leaves.
@@ -9,11 +9,9 @@ import copy
 import gc
 import json
 import re
-import statistics
 import sys
 import tempfile
 import time
-from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -29,7 +27,7 @@ from latentc.integrations.hf import CACHE_KEYWORD
 
 from . import timing
 from .generate import Watch
-from .published import CALLS, NEW_TOKENS
+from .published import CALLS
 
 CONFIG, BATCH, PROMPT = CALLS["F1"]
 BLOCK, FP8, FP8_MAX = 128, torch.float8_e4m3fn, 448
@@ -122,7 +120,7 @@ def eager_logits(model: Any, ids: Tensor, dtype: torch.dtype, rounding: set[int]
     return logits[0].float()
 
 
-def run(folder: Path, options: argparse.Namespace) -> None:
+def run(folder: Path) -> None:
     write(folder)
     gc.collect()
     torch.cuda.empty_cache()
@@ -136,37 +134,16 @@ def run(folder: Path, options: argparse.Namespace) -> None:
 
     model.generation_config.eos_token_id = None
     ids = torch.randint(10000, (BATCH, PROMPT), device="cuda")
-    compiled = transformers.CompileConfig(backend="latentc")
-    settings = {"compile_config": compiled, "cache_implementation": "static", "max_cache_len": PROMPT + NEW_TOKENS + 1}
-
-    def generate(steps: int, watch: Watch) -> tuple[Tensor, float, float]:
-        """The tokens, and the milliseconds until the first and of a step."""
-        start = time.perf_counter()
-        tokens = model.generate(
-            ids, attention_mask=torch.ones_like(ids), max_new_tokens=steps + 1, do_sample=False,
-            logits_processor=[watch], prefill_chunk_size=options.chunk, **settings,
-        )  # fmt: skip
-        torch.cuda.synchronize()
-        return tokens, 1e3 * (watch.start - start), 1e3 * (time.perf_counter() - watch.start) / steps
-
     with latentc.record() as reports:
-        _, first, step = generate(4, Watch())
-        print(f"compiled in {(first + 4 * step) / 1e3:.0f} s", flush=True)
-        tokens, _, _ = generate(CHECKED_STEPS, checked := Watch(CHECKED_STEPS))
-    if not reports or any(r.declined or r.ops["sparse_attention"] != CONFIG["num_hidden_layers"] for r in reports):
+        tokens = latentc.optimize(model).generate(
+            ids, attention_mask=torch.ones_like(ids), max_new_tokens=CHECKED_STEPS + 1, do_sample=False,
+            logits_processor=[checked := Watch(CHECKED_STEPS)],
+        )  # fmt: skip
+    if not reports or any(report.declined or report.ops["sparse_attention"] != 1 for report in reports):
         sys.exit("FAILED: not all lowered\n" + "\n".join(map(str, reports)))
-    _, firsts, steps = zip(*(generate(NEW_TOKENS, Watch()) for _ in range(7)), strict=True)
-    print(f"first token {statistics.median(firsts):.0f} ms; step {statistics.median(steps):.3f} ms", end=" ")
-    print(f"({min(steps):.3f} to {max(steps):.3f})", flush=True)
-    if options.profile:
-        few, more = (timing.launches(lambda count=count: generate(count, Watch())) for count in (4, 5))
-        for title, launches in (("prefill and 4 steps", few), ("a step", more[len(few) - len(more) :])):
-            totals, counts = Counter[str](), Counter(name[:90] for name, _ in launches)
-            for name, microseconds in launches:
-                totals[name[:90]] += microseconds
-            print(f"{title}: {totals.total():.0f} us in {len(launches)} launches")
-            print(*(f"{us:10.1f} {counts[name]:4} {name}" for name, us in totals.most_common(60)), sep="\n", flush=True)
-
+    # The references need the card's memory.
+    latentc.optimize(model).to("meta")
+    torch.cuda.empty_cache()
     check(tokens[0, :-1], torch.stack(checked.logits[1:])[:, 0])
 
 
@@ -186,15 +163,13 @@ def check(ids: Tensor, ours: Tensor) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--chunk", type=int, default=2048, help="tokens of each prompt in one prefill call")
-    parser.add_argument("--profile", action="store_true", help="also list the kernels by their time")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="write the checkpoint here")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("needs a CUDA device")
     print(f"{timing.machine()}, transformers {transformers.__version__}", flush=True)
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-        run(options.keep or Path(folder), options)
+        run(options.keep or Path(folder))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Compares vLLM's log-probabilities between backends: python -m benchmarks.vllm_agreement G5 CUSTOM FLASHMLA
 
 Each backend answers the same mixed prompts, in chunks and with shared prefixes, on the model of the named call.
-The default backend answers them a second time in other batches, which shows how far it agrees with itself.
+The default backend answers them again in other batches, and again uncompiled, to show how far it agrees with itself.
 """
 
 import argparse
@@ -59,8 +59,8 @@ def distance(ours: Answers, theirs: Answers) -> str:
     return f"mean {statistics.mean(gaps):.4f}, median {statistics.median(gaps):.4f}, over {steps} steps"
 
 
-def run(name: str, backend: str | None, folder: Path) -> timing.Job:
-    settings = vllm_engine.settings_for([CALLS[name]], folder, backend) | {"max_num_seqs": 32}
+def run(name: str, changes: dict[str, Any], folder: Path) -> timing.Job:
+    settings = vllm_engine.settings_for([CALLS[name]], folder, None) | changes
     with vllm_engine.started(folder, settings) as engine:
         yield
         return {"answers": answer(engine), "in other batches": answer(engine, reverse=True)}
@@ -70,17 +70,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("call", choices=["G5", "F1"])
     parser.add_argument("backends", nargs="+", metavar="BACKEND", help="to compare with the default one")
+    parser.add_argument("--checkpoint", type=Path, metavar="FOLDER")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(CALLS[options.call].config))
+        ways: dict[str, dict[str, Any]] = {"in other batches": {}, "uncompiled": {"enforce_eager": True}}
         default = None
-        for backend in (None, *options.backends):
-            (result,) = timing.in_turn(run, [(options.call, backend, Path(folder))])
+        for way, changes in (ways | {name: {"attention_backend": name} for name in options.backends}).items():
+            (result,) = timing.in_turn(run, [(options.call, changes, options.checkpoint or Path(folder))])
             if "error" in result:
-                raise SystemExit(f"{backend or 'the default backend'} FAILED: {result['error']}")
+                raise SystemExit(f"{way} FAILED: {result['error']}")
             default = default or result["answers"]
-            kind = "answers" if backend else "in other batches"
-            print(f"{backend or 'the default, in other batches'}: {distance(result[kind], default)}", flush=True)
+            print(f"{way}: {distance(result.get(way, result['answers']), default)}", flush=True)
 
 
 if __name__ == "__main__":

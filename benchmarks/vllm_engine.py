@@ -31,7 +31,7 @@ def settings_for(calls: Sequence[Call], folder: Path, backend: str | None) -> di
         "worker_extension_cls": "benchmarks.vllm_worker.Extension",
         "skip_tokenizer_init": True,
         "max_model_len": max(call.prompt for call in calls) + 2 * NEW_TOKENS,
-        "max_num_seqs": max(call.batch for call in calls),
+        "max_num_seqs": max(32, *(call.batch for call in calls)),
         "gpu_memory_utilization": 0.02,
         "kv_cache_memory_bytes": tokens * calls[0].config["num_hidden_layers"] * _MOST_ROW_BYTES,
         "compilation_config": {"cudagraph_capture_sizes": sorted(n for n in sizes if n <= _MOST_CAPTURED_TOKENS)},

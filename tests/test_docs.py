@@ -56,10 +56,9 @@ def test_the_examples_for_contributors(run):
 
 def test_the_readmes_example_on_a_small_model(run, monkeypatch):
     model = families.build("deepseek_v2", dtype=torch.bfloat16, num_hidden_layers=1)
-    model.generation_config.max_new_tokens = 2
+    model.generation_config.max_time = 0
     monkeypatch.setattr(model, "cuda", lambda: model)
-    monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", lambda name, dtype: model)
-    monkeypatch.setattr(transformers.CompileConfig, "_compile_all_devices", True)
+    monkeypatch.setattr(latentc, "from_pretrained", lambda name: model)
     tokenizer = mock.Mock(return_value=transformers.BatchEncoding({"input_ids": families.prompt()[0]}))
     monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda name: tokenizer)
     with latentc.record() as reports:

@@ -42,7 +42,7 @@ def find_threshold(
     tiles: tl.tuple, length: tl.tensor, least: tl.tensor, most: tl.tensor, candidates: tl.tensor, k: tl.tensor,
     slack: tl.tensor = 0,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """A score that k to k + `slack` candidates reach, or else the k-th best, and how many reach it. Other scores are -inf."""
+    """A score that k to k + `slack` candidates reach, or else the k-th best, and how many do. Other scores are -inf."""
     # The k-th best lies in [low, high]. `surplus` and `deficit` say how far the counts at those ends are from k.
     low, high, reached = rank_of(least), rank_of(most), candidates
     wanted = log_odds(k, candidates)
