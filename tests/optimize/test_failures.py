@@ -1,6 +1,7 @@
 """What `optimize` declines, and what a failed call leaves behind."""
 
 import copy
+import weakref
 
 import pytest
 import torch
@@ -95,6 +96,9 @@ CHANGES = {
     "a setting": lambda layer: setattr(layer.self_attn, "scaling", 0.5),
     "the config": lambda layer: setattr(layer.self_attn.config, "rope_interleave", False),
     "a module": lambda layer: setattr(layer.mlp, "act_fn", torch.nn.ReLU()),
+    "a module's class": lambda layer: setattr(layer.input_layernorm, "__class__", torch.nn.Identity),
+    "a patched forward": lambda layer: setattr(layer.mlp, "forward", torch.sin),
+    "a hook": lambda layer: layer.mlp.register_forward_hook(print),
 }
 
 
@@ -106,6 +110,47 @@ def test_a_change_that_a_replay_would_miss_shows_in_the_fingerprint(change):
     assert fingerprint(decoder) == before
     change(decoder.layers[0])
     assert fingerprint(decoder) != before
+
+
+def test_the_fingerprint_shows_a_patched_class(monkeypatch):
+    decoder = families.build(DENSE, **SMALL).model
+    before = fingerprint(decoder)
+    monkeypatch.setattr(type(decoder.norm), "forward", lambda self, states: states)
+    assert fingerprint(decoder) != before
+
+
+def test_the_fingerprint_tells_a_patch_from_one_that_is_gone_and_holds_no_weight():
+    module = torch.nn.Sequential(torch.nn.Linear(1, 1))
+    module[0].forward = lambda states: states
+    before = fingerprint(module)
+    del module[0].forward
+    module[0].forward = lambda states: -states
+    assert fingerprint(module) != before
+    weight = weakref.ref(module[0].weight)
+    del module[0]
+    assert weight() is None
+
+
+def test_captured_steps_last_until_the_model_changes(inductor_settings):
+    pair = Pair.of(DENSE, **SMALL)
+
+    def captured_in_a_call():
+        pair.generate(prompts(5, 3))
+        (replay, _), *others = pair.fast.generate._engine._replays.values()
+        assert not others
+        return replay
+
+    first = captured_in_a_call()
+    assert captured_in_a_call() is first
+    for model in (pair.stock, pair.fast):
+        model.model.layers[0] = copy.deepcopy(model.model.layers[0])
+        model.model.layers[0].mlp.forward = torch.sin
+    with latentc.record() as reports:
+        assert captured_in_a_call() is not first
+    assert reports
+    with_a_hook(pair)
+    with pytest.warns(latentc.DeclinedWarning, match="has a hook"):
+        pair.generate(prompts(5, 3))
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import transformers
-from torch import Tensor, nn
+from torch import Tensor
 
 from ...driver.backend import DeclinedWarning
 from ...ir.torch_internals import tree_flatten, tree_unflatten
@@ -14,6 +14,7 @@ from ...runtime.capture import MOST_TOKENS
 from ...runtime.growing_cache import GrowingCache
 from ...runtime.replay import Replay
 from ...runtime.step import Step
+from . import obstacles
 from .fingerprint import fingerprint
 from .layers import CompiledLayers
 
@@ -51,8 +52,17 @@ class Engine:
         self._cache: GrowingCache | None = None
         self._replays: dict[Hashable, tuple[Replay, DecoderCall]] = {}
         self._prompt_shapes: set[tuple[int, int]] = set()
-        self._captured_with: Any = None
-        self._can_capture = True
+        self._decode: Callable[..., Any] | None = None
+        self._model_state: list[Any] = []
+        self._obstacle: str | None = None
+        self._captured_after_moves, self._can_capture = 0, True
+
+    def examine(self, decoder: Any) -> str | None:
+        """Before each `generate`: forgets what a change to the model has outdated, and says why it cannot be paged."""
+        if (state := fingerprint(decoder)) != self._model_state:
+            self._obstacle = obstacles.in_model(decoder)
+            self._model_state, self._decode, self._replays = state, None, {}
+        return self._obstacle
 
     def start(self, decoder: Any, forward: Callable[..., Any]) -> GrowingCache:
         """Readies an empty cache for one `generate`."""
@@ -61,9 +71,7 @@ class Engine:
             self.release()
             self._cache = GrowingCache(decoder.config, *placed)
         self._cache.reset()
-        self._decoder: nn.Module = decoder
-        self._decode = self._layers.bind(decoder, forward, self._cache)
-        self._model_state: list[Any] | None = None
+        self._decode = self._decode or self._layers.bind(decoder, forward, self._cache)
         return self._cache
 
     def release(self) -> None:
@@ -72,9 +80,10 @@ class Engine:
         for group in self._cache.groups.values() if self._cache is not None else ():
             for pools in group.pools.values():
                 pools.clear()
-        self._cache = None
+        self._cache = self._decode = None
 
     def call(self, names: tuple[str, ...], settings: dict[str, Any]) -> DecoderCall:
+        assert self._decode is not None
         return DecoderCall(self._decode, names, settings)
 
     def prompt_replay(self, inputs: dict[str, Tensor], settings: dict[str, Any]) -> tuple[Replay, DecoderCall] | None:
@@ -93,13 +102,8 @@ class Engine:
     ) -> tuple[Replay, DecoderCall] | None:
         """The captured call for up to these rows and tokens, unless the model cannot be captured."""
         assert self._cache is not None
-        if self._model_state is None:
-            # Not before now, when the device may be busy with the prompt.
-            self._model_state = fingerprint(self._decoder)
-            if self._captured_with and self._captured_with[1] == self._model_state:
-                self._model_state = self._captured_with[1]
-        if self._captured_with != (now := (self._cache.moves, self._model_state)):
-            self._replays, self._captured_with = {}, now
+        if self._captured_after_moves != self._cache.moves:
+            self._replays, self._captured_after_moves = {}, self._cache.moves
         if not self._can_capture:
             return None
         device = self._cache.layout.device.type

@@ -26,7 +26,7 @@ class Generation:
         self._prompt_mask = arguments.get("attention_mask")
         prompts = (arguments.get(name) for name in ("inputs", "input_ids", "inputs_embeds", "attention_mask"))
         self._prompt_length = max((each.shape[1] for each in prompts if isinstance(each, Tensor)), default=0)
-        in_model, in_layers = obstacles.in_model(self._decoder), obstacles.in_layers(self._decoder)
+        in_model, in_layers = engine.examine(self._decoder), obstacles.in_layers(self._decoder)
         self._obstacle, self._needs_static_cache = in_model or in_layers, bool(in_layers and not in_model)
         self._cache: Any = None
         self._earlier_layers: list[Any] = []
