@@ -48,7 +48,7 @@ def test_each_layer_of_v32_at_its_real_sizes(explain):
     assert found["ops"] == {"kv_update": 4, "indexer_topk": 2, "sparse_attention": 2, "moe": 1}
     first, second = found["layers"]
     assert (first["module"], second["module"]) == ("model.layers.0", "model.layers.1")
-    assert "write_topk" in kernels(first, "indexer_topk")
+    assert "select_topk" in kernels(first, "indexer_topk")
     assert not kernels(first, "moe") and "experts" in kernels(second, "moe")
     # 5.17 stores keys and values for each of 128 heads.
     row = 128 * (192 + 128) if transformers.__version__.startswith("5.17.") else 512 + 64
