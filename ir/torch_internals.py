@@ -93,6 +93,11 @@ def always_recompiling() -> Iterator[None]:
         yield
 
 
+def tracing_without_cache() -> contextlib.AbstractContextManager[None]:
+    """For a graph whose ops seldom repeat. Noting a result with symbolic sizes takes longer than deriving it."""
+    return torch._dynamo.config.patch(fake_tensor_cache_enabled=False)
+
+
 def process_group_named(name: Any) -> Any:
     """The lookup that torch's functional collectives use."""
     return torch.distributed.distributed_c10d._resolve_process_group(name)

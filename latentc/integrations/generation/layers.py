@@ -18,7 +18,7 @@ import transformers
 from torch import Tensor, fx, nn
 
 from ...driver.backend import Backend
-from ...ir.torch_internals import mark_varying, tree_leaves
+from ...ir.torch_internals import mark_varying, tracing_without_cache, tree_leaves
 from ...runtime.batch import Batch
 from ...runtime.builders import StepMetadata
 from ...runtime.step import INDEXER, GroupedCache, Step
@@ -110,6 +110,7 @@ class CompiledLayers:
         _mark_step(step)
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.compiler.config.patch(recompile_limit=_MOST_GRAPHS))  # type: ignore[attr-defined]
+            stack.enter_context(tracing_without_cache())
             if decoder.config._attn_implementation not in ("sdpa", "eager"):
                 # The passes cannot see into another library's attention, and it takes other masks.
                 plain = "sdpa" if decoder._supports_sdpa else "eager"
