@@ -118,6 +118,7 @@ def test_families(family, inductor_settings):
     assert reports and all(report.ops[attention] for report in reports)
 
 
+@pytest.mark.smoke
 @pytest.mark.once
 def test_a_short_prompt_is_replayed_once_its_like_has_come_before(inductor_settings, monkeypatch):
     monkeypatch.setattr(engine, "CAPTURING_DEVICES", ("cpu",))
