@@ -255,7 +255,7 @@ class SparseAttention(Attention):
     An index outside the sequence, such as -1, selects nothing. A repeated index counts once; `distinct` promises
     that none repeats and saves the search, or with the absorbed form lets each count. With a `value_cache`, keys and
     values are stored per head. `with_maximum` makes the second result `[batch, queries, heads, 2]`: the log-sum-exp,
-    and the largest score.
+    and the largest score. `unrounded` leaves the output in the log-sum-exp's type, for a caller who merges it.
     """
 
     name = counted_as = "sparse_attention"
@@ -264,6 +264,7 @@ class SparseAttention(Attention):
     value_cache: Tensor | None = None
     distinct: bool = False
     with_maximum: bool = added(False)
+    unrounded: bool = added(False)
 
     @property
     def value_width(self) -> Any:
@@ -277,6 +278,8 @@ class SparseAttention(Attention):
         super().check()
         self.check_addressing(mask_heads=1)
         expect("indices", self.indices, (*self.q.shape[:2], "k"), INTEGERS)
+        if self.unrounded and self.key_weight is not None:
+            raise ValueError("an unrounded output takes no key_weight, since the projections round")
         if self.value_cache is not None:
             expect("value_cache", self.value_cache, (*self.cache.shape[:3], "value width"), FLOATS)
             expect_nonzero("value_cache's value width", self.value_width)
@@ -285,6 +288,7 @@ class SparseAttention(Attention):
 
     def empty_outputs(self) -> tuple[Tensor, Tensor]:
         out, lse = super().empty_outputs()
+        out = lse.new_empty(out.shape) if self.unrounded else out
         return out, lse.new_empty((*lse.shape, 2)) if self.with_maximum else lse
 
     def keys_to_read(self, sequence: Queries) -> Iterator[tuple[Queries, Tensor]]:

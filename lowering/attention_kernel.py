@@ -83,7 +83,8 @@ def launch_attention(
         launcher.launch(spec, (min(plan.programs, resident),), everything)
         _merge(launcher, spec, plan, results | partials | {"tokens": tokens})
 
-    for special in hopper.choices(launcher.target, op, rope, value, slots, claims):
+    # The Hopper schedules pass their output through a buffer of the queries' type.
+    for special in hopper.choices(launcher.target, op, rope, value, slots, claims) if out.dtype == op.q.dtype else ():
         with contextlib.suppress(TooLarge, BuildFailure):
             return launch(*special)
     if value is None:
@@ -103,8 +104,9 @@ def _partials(spec: AttentionSpec, plan: plans.SplitPlan, out: Tensor) -> Argume
     _, tokens, heads, width = out.shape
     shares = plan.programs * (2 if plan.teams else plan.grid_splits > 1 or spec.invariant)
     rows = min(spec.schedule.rows, tokens * spec.heads)
+    dtype = torch.float32 if spec.dtype == "float32" else torch.float16
     return {
-        "partial": out.new_empty((shares * rows, width), dtype=torch.float32 if out.itemsize == 4 else torch.float16),
+        "partial": out.new_empty((shares * rows, width), dtype=dtype),
         "partial_peaks": out.new_empty((shares * rows, 2), dtype=torch.float32),
         "partial_lse": out.new_empty(shares * rows * (2 if spec.biased else 1), dtype=torch.float32),
         "shares": out.new_empty((shares, SHARE_FIELDS.value), dtype=torch.int32),

@@ -187,7 +187,7 @@ def store_accumulator(
     stored = live(rows.is_query, column, spec.output.width)
     if tiles.whole:
         out = address_of(results.out, rows)[:, None] + column[None, :]
-        tl.store(out, tl.where(unseen, 0.0, acc * factor[:, None]).to(spec.element), mask=stored)
+        tl.store(out, tl.where(unseen, 0.0, acc * factor[:, None]).to(out.dtype.element_ty), mask=stored)
     else:
         if spec.element != tl.float32:
             factor = store_peaks(spec, results, rows, tiles, tl.max(tl.abs(acc), 1), factor)

@@ -102,7 +102,10 @@ def flash_mla_with_kvcache(
             more = extra_indices_in_kvcache
             more = _listed("extra_indices_in_kvcache", more, "extra_topk_length", extra_topk_length, q)
             second = shared | _caches("extra_k_cache", extra_k_cache, q, head_dim_v, stored_as)
-            result, lse = merge_partials(*_attend_to_slots(first, slots), *_attend_to_slots(second, more))
+            # Rounding each part adds half to the error, which is accepted where it buys a Hopper schedule.
+            exact = {"unrounded": stored_as not in (formats.PLAIN, formats.FP8_ROW)}
+            parts = *_attend_to_slots(first | exact, slots), *_attend_to_slots(second | exact, more)
+            result, lse = merge_partials(*parts)
             result = (result if attn_sink is None else apply_sinks(result, lse, attn_sink)).to(q.dtype)
     return result if out is None else out.copy_(result), _with_empty_rows_at_infinity(lse).transpose(1, 2).contiguous()
 

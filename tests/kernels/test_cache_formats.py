@@ -89,3 +89,15 @@ def test_the_largest_score_beside_the_log_sum_exp(runner, way):
     # With one key at a time, the log-sum-exp is that key's score.
     alone = [exactly(dataclasses.replace(op, indices=index))[1] for index in op.indices.split(1, -1)]
     torch.testing.assert_close(both[..., 1], torch.stack(alone).amax(0), atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("selected", [40, 700])
+def test_an_unrounded_output_is_nearer_than_any_rounded_one(runner, selected):
+    # Equal scores leave the probabilities exact.
+    op, (want, _) = cases.attention_case((900, 0), selected=selected, dtype=torch.bfloat16, scale=0.0)
+    out, _ = runner(dataclasses.replace(op, unrounded=True))
+    assert out.dtype == torch.float32 and not out[1].any()
+    assert 4 * (out - want).norm() < (want.bfloat16() - want).norm()
+    projected, _ = cases.attention_case(selected=8, projected=(16, 16))
+    with pytest.raises(ValueError, match="unrounded output takes no key_weight"):
+        runner(dataclasses.replace(projected, unrounded=True))
