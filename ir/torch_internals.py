@@ -98,6 +98,10 @@ def tracing_without_cache() -> contextlib.AbstractContextManager[None]:
     return torch._dynamo.config.patch(fake_tensor_cache_enabled=False)
 
 
+def has_global_forward_hooks() -> bool:
+    return bool(torch.nn.modules.module._global_forward_hooks or torch.nn.modules.module._global_forward_pre_hooks)
+
+
 def process_group_named(name: Any) -> Any:
     """The lookup that torch's functional collectives use."""
     return torch.distributed.distributed_c10d._resolve_process_group(name)

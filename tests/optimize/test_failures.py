@@ -47,6 +47,17 @@ def test_a_call_that_cannot_be_paged_is_right_and_says_why(reason):
     assert not reports
 
 
+def test_a_hook_on_every_module_is_called():
+    def doubling(module, inputs, out):
+        return 2 * out if isinstance(module, torch.nn.Linear) else None
+
+    pair = Pair.of(DENSE, **SMALL)
+    hooked = torch.nn.modules.module.register_module_forward_hook(doubling)
+    with hooked, pytest.warns(latentc.DeclinedWarning, match="every module has a hook"), latentc.record() as reports:
+        pair.generate(prompts(4))
+    assert not reports
+
+
 @pytest.mark.slow
 @pytest.mark.models
 def test_a_hybrid_model_is_compiled_on_the_static_cache_that_the_warning_names(inductor_settings, monkeypatch):

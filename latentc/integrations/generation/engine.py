@@ -62,7 +62,7 @@ class Engine:
         if (state := fingerprint(decoder)) != self._model_state:
             self._obstacle = obstacles.in_model(decoder)
             self._model_state, self._decode, self._replays = state, None, {}
-        return self._obstacle
+        return self._obstacle or obstacles.in_process()
 
     def start(self, decoder: Any, forward: Callable[..., Any]) -> GrowingCache:
         """Readies an empty cache for one `generate`."""

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
 
+from ...ir.torch_internals import has_global_forward_hooks
 from ...runtime.layout import Layout, unpaged_layers
 
 PER_TOKEN = ("input_ids", "inputs_embeds", "position_ids")
@@ -32,6 +33,10 @@ def in_model(decoder: Any) -> str | None:
 def _has_foreign_hook(module: nn.Module) -> bool:
     hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
     return any(getattr(hook, "__module__", "") != "transformers.utils.output_capturing" for hook in hooks)
+
+
+def in_process() -> str | None:
+    return "every module has a hook, which a captured step would not call" if has_global_forward_hooks() else None
 
 
 def in_layers(decoder: Any) -> str | None:
