@@ -194,12 +194,6 @@ class HopperFewRowsSpec(AttentionSpec):
 
 
 @dataclass(frozen=True, kw_only=True)
-class HopperPrefillSpec(AttentionSpec):
-    kernel = "prefill_attention"
-    gluon = True
-
-
-@dataclass(frozen=True, kw_only=True)
 class MergeSpec(Spec):
     kernel = "merge_splits"
     vectorised = ("partial", "out")
@@ -211,24 +205,6 @@ class MergeSpec(Spec):
     biased: bool
 
     half = property(lambda self: padded(self.width) // 2)
-
-
-@dataclass(frozen=True, kw_only=True)
-class LiveKeysSpec(Spec):
-    kernel = "find_live_keys"
-
-
-@dataclass(frozen=True, kw_only=True)
-class ExpandSpec(ComputeSpec):
-    kernel = "expand_latent"
-    vectorised = ("content", "rope", "weight", "out", "rope_out")
-
-    content: Field
-    rope: Field | None
-    width: int
-    depth: int  # latent values per step of the product
-    paging: Paging
-    packing: WeightLayout
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -247,54 +223,6 @@ class SlotsSpec(Spec):
     asserts = True
 
     wrap: bool
-
-
-@dataclass(frozen=True, kw_only=True)
-class ScoresSpec(ComputeSpec):
-    kernel = "indexer_scores"
-    vectorised = ("q", "content", "scores")
-
-    heads: int
-    content: Field
-    paging: Paging
-
-    padded_heads = property(lambda self: padded(self.heads))
-
-
-@dataclass(frozen=True, kw_only=True)
-class HopperScoresSpec(ScoresSpec):
-    kernel = "prefill_scores"
-    gluon = True
-
-    @property
-    def name(self) -> str:
-        return "hopper_indexer_scores"
-
-
-@dataclass(frozen=True, kw_only=True)
-class TopkSpec(Spec):
-    kernel = "select_topk"
-    vectorised = ("scores", "sources")
-
-    visibility: Visibility
-
-    levels = property(lambda self: (self.keys // 32).bit_length() - 1)
-
-
-@dataclass(frozen=True, kw_only=True)
-class BracketSpec(TopkSpec):
-    kernel = "bracket_topk"
-
-
-@dataclass(frozen=True, kw_only=True)
-class BandSpec(TopkSpec):
-    kernel = "list_band"
-
-
-@dataclass(frozen=True, kw_only=True)
-class WinnersSpec(Spec):
-    kernel = "write_topk"
-    vectorised = ("scores",)
 
 
 @dataclass(frozen=True, kw_only=True)

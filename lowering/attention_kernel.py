@@ -59,7 +59,7 @@ def launch_attention(
     }
     results = {**strided("out", out, "bth"), **strided("lse", lse, "bth"), **strided("sinks", op.sinks, "h")}
 
-    def launch(schedule: Schedule, variant: hopper.Variant = hopper.PORTABLE) -> None:
+    def launch(schedule: Schedule, variant: schedules.Variant = schedules.PORTABLE) -> None:
         spec = variant.spec(
             schedule=schedule if maximum is None else dataclasses.replace(schedule, slack=0),
             **operands.precision(op.q.dtype),

@@ -11,8 +11,9 @@ from ..ir import formats
 from ..ir.attention import Attention, MlaAttention, SparseAttention
 from ..ir.weights import Weight
 from ..kernels.launchers import Launcher, needs_wide_offsets, strided
-from ..kernels.specs import ExpandSpec, LiveKeysSpec, Schedule, padded
-from . import cost, operands, packed, plans, schedules
+from ..kernels.prefill_specs import ExpandSpec, LiveKeysSpec
+from ..kernels.specs import Schedule, padded
+from . import cost, operands, packed, plans, prefill_schedules, schedules
 from .attention_kernel import launch_attention
 from .dispatch import lowers
 from .heads import project_heads
@@ -98,7 +99,7 @@ def _live_keys(launcher: Launcher, op: Attention) -> tuple[Tensor, Tensor]:
     """For each sequence, a range that holds every key its queries see. And a counter at 0, which saves a launch."""
     live, claims = (op.q.new_empty(shape, dtype=torch.int32) for shape in ((op.sequence_count, 2), 1))
     bounds = operands.visibility_arguments(dataclasses.replace(op, mask=None, holes=None), op.key_limit)
-    spec = LiveKeysSpec(schedule=schedules.LIVE_KEYS, wide=needs_wide_offsets(bounds))
+    spec = LiveKeysSpec(schedule=prefill_schedules.LIVE_KEYS, wide=needs_wide_offsets(bounds))
     launcher.launch(spec, (op.sequence_count,), bounds | {"live_keys": live, "claims": claims})
     return live, claims
 
@@ -171,5 +172,5 @@ def _project(
         )
         launcher.launch(spec, (programs,), arguments)
 
-    schedules.first_that_fits(schedules.for_expansion(op.q.itemsize), launch)
+    schedules.first_that_fits(prefill_schedules.for_expansion(op.q.itemsize), launch)
     return out[:, : op.key_limit]

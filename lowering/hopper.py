@@ -1,32 +1,27 @@
-"""Decides whether an attention or an indexer can take the schedules that only sm_90 has, and sets them up."""
+"""Decides whether an attention can take the schedules that only sm_90 has, and sets them up."""
 
-import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..ir import formats
 from ..ir.attention import Attention
-from ..ir.indexer import IndexerTopk
 from ..kernels.launchers import Arguments
-from ..kernels.portable.expansion import EXPANDED_TILE
 from ..kernels.specs import (
     AttentionSpec,
     HopperFewRowsSpec,
     HopperLatentSpec,
-    HopperPrefillSpec,
     QueryPiece,
     Schedule,
     padded,
 )
 from ..kernels.targets import Target
 from ..kernels.triton_internals import gluon_obstacle, tile_descriptor
-from .operands import expanded_rows, field_of
-from .schedules import ceil_div
+from . import prefill_schedules
+from .schedules import Variant, ceil_div
 
 # A warpgroup's product has 64 rows, and the three warpgroups of a multiprocessor have 504 registers a thread in all.
 TILE = 64
@@ -43,20 +38,6 @@ QUERY_PIECES = {
 FEW_ROWS = {
     rows: Schedule(rows=rows, keys=TILE, stages=2, worker_warps=(4,), worker_registers=(80,)) for rows in (16, 32)
 }
-# A computing warpgroup holds scores, probabilities and an accumulator, so the copying one gets what is left.
-PREFILL = Schedule(rows=128, keys=EXPANDED_TILE.value, stages=2, worker_warps=(4, 4), worker_registers=(232, 40))
-PORTABLE_PREFILL = Schedule(rows=128, keys=EXPANDED_TILE.value, warps=8, stages=2, interior_loop=True)
-
-# A scoring warpgroup holds 64 products and 32 weights a thread. `rows` counts queries of 64 heads.
-SCORES = Schedule(rows=6, keys=TILE, stages=6, worker_warps=(4, 4, 4), worker_registers=(152, 152, 56))
-
-
-class Variant(NamedTuple):
-    spec: Callable[..., AttentionSpec]
-    arguments: Arguments
-
-
-PORTABLE = Variant(AttentionSpec, {})
 
 
 def obstacle(target: Target) -> str | None:
@@ -83,29 +64,8 @@ def choices(
         return
     if value is None:
         yield from filter(None, [] if reason else [_latent(op, rope, slots)])
-    elif claims is not None and op.q.shape[3] == value.shape[3] in (64, 128):
-        if not reason:
-            tiles = _expanded_tiles(op, rope, value, PREFILL, gluon=True)
-            yield PREFILL, Variant(HopperPrefillSpec, tiles | {"claims": claims})
-        # Triton 3.9 puts a fence and a barrier before each product with a tile that the TMA unit did not copy.
-        arguments = _expanded_tiles(op, rope, value, PORTABLE_PREFILL, gluon=False)
-        yield PORTABLE_PREFILL, Variant(functools.partial(AttentionSpec, bulk_copies=True), arguments)
-
-
-def scores_schedule(target: Target, op: IndexerTopk, dtype: torch.dtype) -> Schedule | None:
-    """For a prefill whose queries and keys are stored as the products take them."""
-    field, heads = field_of(op.cache, op.q.shape[3], op.cache_format), padded(op.q.shape[2])
-    if obstacle(target) or op.batch_invariant or op.scale_cache is not None or field.exponents or field.width != 128:
-        return None
-    rows, keys = SCORES.rows * 64 // heads, formats.FP8 if field.groups else op.cache.dtype
-    queries = op.q.shape[0] * op.q.shape[1] // op.sequence_count
-    if heads not in (32, 64) or queries < rows or not op.q.dtype == keys == dtype or dtype.itemsize > 2:
-        return None
-    first_values = op.cache.as_strided(
-        (*op.cache.shape[:2], 1), (op.cache.stride(0), field.row_stride, op.cache.stride(2))
-    )
-    can_copy = is_aligned(op.q) and is_aligned(first_values, known_dim=1)
-    return dataclasses.replace(SCORES, rows=rows) if can_copy else None
+    elif claims is not None:
+        yield from prefill_schedules.on_hopper(op, rope, value, claims, gluon=not reason)
 
 
 def _latent(op: Attention, rope: Tensor | None, slots: bool) -> tuple[Schedule, Variant] | None:
@@ -157,13 +117,3 @@ def is_one_matrix(cache: Tensor) -> bool:
     page_step, row_step, _ = cache.stride()
     fits = row_step >= cache.shape[2] and row_step % 8 == 0
     return fits and page_step % row_step == 0 and (cache.shape[0] + 1) * (page_step // row_step) < 1 << 31
-
-
-def _expanded_tiles(op: Attention, rope: Tensor | None, value: Tensor, schedule: Schedule, gluon: bool) -> Arguments:
-    page_rows = expanded_rows(op.cache.shape[1])
-    arguments: Arguments = {"content_page_rows": page_rows}
-    for name, cache in {"content": op.cache, "value": value, "rope": rope}.items():
-        if cache is not None:
-            shape, tile = (cache.shape[0] * page_rows, cache.stride(1)), (schedule.keys, cache.shape[-1])
-            arguments[f"{name}_tiles"] = tile_descriptor(cache, shape, cache.stride(1), tile, gluon)
-    return arguments

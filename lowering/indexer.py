@@ -8,12 +8,14 @@ from torch import Tensor
 
 from ..ir import formats
 from ..ir.indexer import IndexerTopk
+from ..kernels.indexer_specs import BandSpec, BracketSpec, HopperScoresSpec, ScoresSpec, TopkSpec, WinnersSpec
 from ..kernels.launchers import BuildFailure, Launcher, TooLarge, needs_wide_offsets, strided
 from ..kernels.portable.spread_topk import BAND_ROOM, TALLY_FIELDS
-from ..kernels.specs import BandSpec, BracketSpec, HopperScoresSpec, Schedule, ScoresSpec, TopkSpec, WinnersSpec
-from . import hopper, operands, schedules
+from ..kernels.specs import Schedule
+from . import indexer_schedules as schedules
+from . import operands
 from .dispatch import lowers
-from .schedules import ceil_div
+from .schedules import ceil_div, first_that_fits
 
 # More rows fill the card with a program for each chunk, and a single chunk takes only one launch that way.
 _MOST_SPREAD_ROWS = 8
@@ -89,11 +91,11 @@ def _score(launcher: Launcher, op: IndexerTopk, scratch: Tensor) -> None:
         splits = max(1, min(programs * launcher.target.multiprocessors // blocks, most))
         launcher.launch(spec, (blocks, splits), arguments | {"blocks": blocks, "splits": splits})
 
-    if special := hopper.scores_schedule(launcher.target, op, dtype):
+    if special := schedules.for_hopper_scores(launcher.target, op, dtype):
         with contextlib.suppress(TooLarge, BuildFailure):
             return launch(special, HopperScoresSpec)
     queries = 1 if op.batch_invariant else min(2, op.q.shape[1])
-    schedules.first_that_fits(schedules.for_scores(queries, op.q.shape[2], dtype.itemsize), launch)
+    first_that_fits(schedules.for_scores(queries, op.q.shape[2], dtype.itemsize), launch)
 
 
 def _select_spread(launcher: Launcher, op: IndexerTopk, scores: Tensor, best_scores: Tensor, best_keys: Tensor) -> None:

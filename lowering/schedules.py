@@ -3,15 +3,15 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
-from ..kernels.launchers import TooLarge
-from ..kernels.specs import Schedule, padded
+from ..kernels.launchers import Arguments, TooLarge
+from ..kernels.specs import AttentionSpec, Schedule, padded
 from ..kernels.targets import Target
 
 T = TypeVar("T")
 
-# Best first on an H200, in bf16 at DeepSeek's widths. `_shrinking` adapts them to other cards, dtypes and widths.
+# Best first on an H200, in bf16 at DeepSeek's widths. `shrinking` adapts them to other cards, dtypes and widths.
 DECODE = {
     16: Schedule(rows=16, keys=64, warps=4, stages=3, interior_loop=True),
     32: Schedule(rows=32, keys=64, warps=8, stages=3),
@@ -19,32 +19,32 @@ DECODE = {
 }
 PREFILL = Schedule(rows=128, keys=64, warps=8, stages=3, interior_loop=True)
 GATHER_PER_HEAD = Schedule(rows=16, keys=64, warps=4, stages=3)
-LIVE_KEYS = Schedule(rows=4096, keys=1, warps=16)
-EXPAND = Schedule(rows=128, keys=128, warps=8, stages=3)
 PROJECT_HEADS = Schedule(rows=32, keys=64, warps=4, stages=3)
-SCORES_DECODE = Schedule(rows=1, keys=64, warps=4, stages=3)
-SCORES_PREFILL = Schedule(rows=4, keys=64, warps=4, stages=3)
 # The limit on registers lets four programs share a multiprocessor.
 MERGE = Schedule(rows=1, keys=1, warps=4, registers=128)
 WRITE = Schedule(rows=4, keys=1, warps=4)
 SLOTS = Schedule(rows=256, keys=1, warps=4)
 RESOLVE = Schedule(rows=1, keys=2048, warps=8)
-# `keys` is the chunk held in registers, and `rows` the tile in which the winners are written.
-TOPK = Schedule(rows=2048, keys=32768, warps=16)
-# For few rows: the size of the sample, and of a chunk.
-SAMPLE = Schedule(rows=1, keys=4096, warps=8)
-BAND = Schedule(rows=1, keys=2048, warps=4)
-WINNERS = dataclasses.replace(BAND, warps=8)
 
 # An accumulator larger than this, in values a thread, leaves too few registers for the rest.
 _ACCUMULATOR_LIMIT = 128
+
+
+class Variant(NamedTuple):
+    """One attention kernel, and the arguments that only it takes."""
+
+    spec: Callable[..., AttentionSpec]
+    arguments: Arguments
+
+
+PORTABLE = Variant(AttentionSpec, {})
 
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def _shrinking(best: Schedule, fits: Callable[[Schedule], bool], least_rows: int = 16) -> Iterator[Schedule]:
+def shrinking(best: Schedule, fits: Callable[[Schedule], bool], least_rows: int = 16) -> Iterator[Schedule]:
     """`best` and ever smaller variants, from the first that is expected to fit."""
     schedule = best
     while True:
@@ -83,7 +83,7 @@ def for_attention(
         buffers = max(1, schedule.stages - (not asynchronous))
         return (schedule.rows * key_width + buffers * schedule.keys * row_width) * itemsize <= target.shared_bytes
 
-    return tuple(_shrinking(best, fits))
+    return tuple(shrinking(best, fits))
 
 
 def decode_for(rows: int) -> Schedule:
@@ -94,20 +94,6 @@ def for_few_head_rows(rows: int, inputs: int) -> tuple[Schedule, int]:
     """And the depth of a step. A tile is 16 KiB of a head's matrix, in one step if it can be."""
     depth = min(padded(inputs), 512)
     return Schedule(rows=padded(rows), keys=min(8192 // depth, 64), warps=4), depth
-
-
-@functools.cache
-def for_scores(queries: int, heads: int, itemsize: int) -> tuple[Schedule, ...]:
-    best = SCORES_DECODE if queries == 1 or padded(heads) > 64 else SCORES_PREFILL
-    if itemsize == 4:
-        best = dataclasses.replace(best, rows=1, keys=32, stages=2)
-    return tuple(_shrinking(best, lambda _: True, least_rows=1))
-
-
-@functools.cache
-def for_expansion(itemsize: int) -> tuple[Schedule, ...]:
-    best = EXPAND if itemsize < 4 else Schedule(rows=64, keys=32, warps=4, stages=2)
-    return tuple(_shrinking(best, lambda _: True))
 
 
 def first_that_fits(schedules: Iterable[T], launch: Callable[[T], None]) -> None:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from latentc.ir import IndexerTopk
 from latentc.kernels.specs import Schedule
-from latentc.lowering import indexer, operands, schedules
+from latentc.lowering import indexer, indexer_schedules, operands
 from tests.cases import assert_selection, indexer_case
 
 BF16 = torch.bfloat16
@@ -62,7 +62,7 @@ def either_way(request, monkeypatch):
 @pytest.fixture
 def small_chunks(either_way, monkeypatch):
     for name in ("TOPK", "SAMPLE", "BAND", "WINNERS"):
-        monkeypatch.setattr(schedules, name, Schedule(rows=32, keys=128, warps=1))
+        monkeypatch.setattr(indexer_schedules, name, Schedule(rows=32, keys=128, warps=1))
 
 
 _SCORES = st.one_of(
@@ -110,7 +110,7 @@ def test_rows_longer_than_one_chunk(runner, either_way):
 @pytest.mark.parametrize("sampled", [100.0, -100.0, 0.0])
 def test_a_sample_that_misleads_changes_nothing(runner, sampled):
     """Every fifth key is sampled. The band then lies too high, too low, or on more ties than it has room for."""
-    row = torch.randn(5 * schedules.SAMPLE.keys) * sampled / 100
+    row = torch.randn(5 * indexer_schedules.SAMPLE.keys) * sampled / 100
     row[::5] += sampled
     _, indices = runner(selecting_from(row[None], 2048))
     assert indices[0, 0].tolist() == by_sorting(row.tolist(), 2048)

@@ -1,0 +1,29 @@
+"""Specs of the expanded form: keys and values for each head, and the attention over them."""
+
+from dataclasses import dataclass
+
+from .specs import AttentionSpec, ComputeSpec, Field, Paging, Spec, WeightLayout
+
+
+@dataclass(frozen=True, kw_only=True)
+class LiveKeysSpec(Spec):
+    kernel = "find_live_keys"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpandSpec(ComputeSpec):
+    kernel = "expand_latent"
+    vectorised = ("content", "rope", "weight", "out", "rope_out")
+
+    content: Field
+    rope: Field | None
+    width: int
+    depth: int  # latent values per step of the product
+    paging: Paging
+    packing: WeightLayout
+
+
+@dataclass(frozen=True, kw_only=True)
+class HopperPrefillSpec(AttentionSpec):
+    kernel = "prefill_attention"
+    gluon = True
