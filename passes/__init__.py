@@ -76,6 +76,7 @@ STAGES = (
         fusion.sum_narrow_projections: "it takes those that are left",
         fusion.sort_routes: "no later pass could read the router's top-k in a sort",
         fusion.straighten_scans: "the analyses of masks have read the scans as the model wrote them",
+        fusion.bare_addresses: "no later pass relies on a bound being in range",
         fusion.store_operands: "it counts the ops that take a tensor, so after the last is made",
         fusion.batch_counters: "last, since no read of a counter may follow its advance",
     }),

@@ -46,6 +46,7 @@ class Context:
     declined: list[Declined] = field(default_factory=list)
     unfused: list[Declined] = field(default_factory=list)  # these cost a launch or two, and raise no warning
     runs: list[PassRun] = field(default_factory=list)
+    checked: bool = False  # whether the ops will check their values on any device
 
     def attempt(self, what: str, node: fx.Node) -> contextlib.AbstractContextManager[None]:
         """Records a `Decline` raised inside. Nodes added before it are unused, and are removed after the pass."""
@@ -76,7 +77,7 @@ def run_passes(
     checked: bool = False,
 ) -> Context:
     """With `checked`, an index that eager rejects is an error on any device."""
-    context = Context()
+    context = Context(checked=checked)
     _clean_up(graph, checked, LOOKUPS | SCATTERS)
     for rewrite in passes:
         if rewrite.__name__ in disable:

@@ -1,5 +1,6 @@
 """Rewrites that save launches around the ops."""
 
+from .bare_addresses import bare_addresses as bare_addresses
 from .batch_counters import batch_counters as batch_counters
 from .fold_searches import fold_searches as fold_searches
 from .fuse_cache_writes import fuse_cache_writes as fuse_cache_writes
