@@ -74,7 +74,7 @@ def generate(spec: Spec, parameters: tuple[str, ...]) -> Kernel:
         f"@{'gluon' if spec.gluon else 'triton'}.jit(do_not_specialize=[",
         _wrap(", ".join(f'"{name}"' for name in generic), "    "),
         f"])\ndef {spec.name}(\n{_wrap(', '.join(parameters), '    ')}\n):",
-        *(_overlap(given) if spec.overlaps_launch else ()),
+        *(_overlap(given) if spec.overlaps_launch and not spec.waits_itself else ()),
         # A stride of 1 arrives as a constant, which Triton 3.6 loses in a nested tuple. Assigned, it is a value.
         *(f"    {name} = {name}" for name in parameters if "_stride_" in name and name not in generic),
         textwrap.indent(_call("kernel", arguments, 0), "    "),

@@ -104,6 +104,7 @@ class Spec:
     gluon: ClassVar[bool] = False
     fills_registers: ClassVar[bool] = False  # so that its speed depends on the assembler
     contracts: ClassVar[bool] = True  # whether a product and a sum may become one instruction, with one rounding
+    waits_itself: ClassVar[bool] = False  # for the launch before it, and releases the next, so the entry does neither
 
     schedule: Schedule
     wide: bool = False  # 64-bit offsets
