@@ -50,7 +50,9 @@ class Kernel:
         namespace["__name__"] = "latentc_generated"
         exec(compile(text, filename, "exec"), namespace)
         function = namespace[self.spec.name]
-        return triton_internals.with_older_assembler(function) if self.spec.fills_registers else function
+        if self.spec.fills_registers:
+            return triton_internals.with_oldest_assembler(function, self.spec.least_assembler)
+        return function
 
     @functools.cached_property
     def options(self) -> dict[str, Any]:

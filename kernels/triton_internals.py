@@ -114,32 +114,45 @@ def cross_compile(function: Any, arch: int, arguments: dict[str, Any], options: 
     return build(source_class(function, signature, constants, attributes), target, vars(parsed))
 
 
-def with_older_assembler(function: Any) -> Any:
-    """Has the assembler that Triton keeps for cards before sm_90 assemble `function`, if it has one.
+def with_oldest_assembler(function: Any, least: tuple[int, ...]) -> Any:
+    """Has the oldest of Triton's assemblers from release `least` on assemble `function`, if it has one.
 
     Triton 3.9 moves sm_90 to ptxas 13.4, which spills in loops that older releases fit into their registers.
     """
+    build = functools.partial(_compile_for_oldest_assembler, least)
 
     def bind() -> Any:
         made = function.create_binder()
-        function.compile = _compile_for_older_assembler
+        function.compile = build
         return made
 
-    function.compile, function.device_caches = _compile_for_older_assembler, defaultdict(bind)
+    function.compile, function.device_caches = build, defaultdict(bind)
     return function
 
 
-def _compile_for_older_assembler(source: Any, target: Any, options: dict[str, Any], **rest: Any) -> Any:
-    older = None
-    with contextlib.suppress(RuntimeError):
-        older = nvidia.get_ptxas(80)
-    if older is None or older.path == nvidia.get_ptxas(target.arch).path:
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, version.split(".")[:2]))
+
+
+def _compile_for_oldest_assembler(
+    least: tuple[int, ...], source: Any, target: Any, options: dict[str, Any], **rest: Any
+) -> Any:
+    own, releases = nvidia.get_ptxas(target.arch), {}
+    # The driver may not load what a newer major release has assembled.
+    major = max(_release(own.version)[0], _release(torch.version.cuda or "0")[0])
+    for arch in (80, 100):
+        with contextlib.suppress(RuntimeError):
+            if least <= (release := _release(nvidia.get_ptxas(arch).version)) and release[0] <= major:
+                releases[arch] = release
+    arch = min(releases, key=releases.__getitem__, default=target.arch)
+    if (chosen := nvidia.get_ptxas(arch)).path == own.path:
         return triton.compile(source, target, options, **rest)
     # Triton has no setting for one kernel's assembler, so its binary is replaced before it is loaded.
-    binary = triton.compile(source, target, options | {"ptx_version": nvidia.ptx_get_version(older.version)}, **rest)
-    cache = get_cache_manager(hashlib.sha256(f"{binary.hash} {older.version}".encode()).hexdigest())
+    language = nvidia.ptx_get_version(min(own.version, chosen.version, key=_release))
+    binary = triton.compile(source, target, options | {"ptx_version": language}, **rest)
+    cache = get_cache_manager(hashlib.sha256(f"{binary.hash} {chosen.version}".encode()).hexdigest())
     if (path := cache.get_file("reassembled")) is None:
-        backend = make_backend(GPUTarget("cuda", 80, 32))
+        backend = make_backend(GPUTarget("cuda", arch, 32))
         path = cache.put(backend.make_cubin(binary.asm["ptx"], {}, binary.metadata, target.arch), "reassembled")
     binary.kernel = binary.asm["cubin"] = Path(path).read_bytes()
     return binary
