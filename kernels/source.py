@@ -50,9 +50,10 @@ class Kernel:
         namespace["__name__"] = "latentc_generated"
         exec(compile(text, filename, "exec"), namespace)
         function = namespace[self.spec.name]
-        if self.spec.fills_registers:
-            return triton_internals.with_oldest_assembler(function, self.spec.least_assembler)
-        return function
+        least = self.spec.least_assembler if self.spec.fills_registers else None
+        return (
+            triton_internals.reassembled(function, least) if least is not None or self.spec.hints_copies else function
+        )
 
     @functools.cached_property
     def options(self) -> dict[str, Any]:
@@ -68,7 +69,7 @@ def generate(spec: Spec, parameters: tuple[str, ...]) -> Kernel:
     """The entry takes `parameters`, and packs them as the annotations of the kernel's own ask."""
     _, *wanted = inspect.signature(_load(spec.kernel).fn).parameters.values()
     given, types = {*parameters, *(hook.name for hook in spec.hooks)}, dict[str, str]()
-    read = set(re.findall(r"\.(\w+)", "".join(part.text for part in _needed_by(spec.kernel))))
+    read = set(re.findall(r"\.(\w+)", "\n".join(part.text for part in _needed_by(spec.kernel))))
     arguments = [_constant(spec, read, types), *(_packed(each.name, each.annotation, given) for each in wanted)]
     generic = [name for name in parameters if re.sub(r"\d|_stride_.", "", name) not in spec.vectorised]
     # Where the kernel has the entry's name, which is the one that a profile shows, the entry calls it by another.

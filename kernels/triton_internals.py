@@ -5,6 +5,7 @@ import functools
 import hashlib
 import importlib
 import pkgutil
+import re
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
@@ -114,12 +115,12 @@ def cross_compile(function: Any, arch: int, arguments: dict[str, Any], options: 
     return build(source_class(function, signature, constants, attributes), target, vars(parsed))
 
 
-def with_oldest_assembler(function: Any, least: tuple[int, ...]) -> Any:
-    """Has the oldest of Triton's assemblers from release `least` on assemble `function`, if it has one.
+def reassembled(function: Any, least: tuple[int, ...] | None) -> Any:
+    """Gives bulk copies their policies. With `least`, takes the oldest of Triton's assemblers from that release on.
 
     Triton 3.9 moves sm_90 to ptxas 13.4, which spills in loops that older releases fit into their registers.
     """
-    build = functools.partial(_compile_for_oldest_assembler, least)
+    build = functools.partial(_compile_and_reassemble, least)
 
     def bind() -> Any:
         made = function.create_binder()
@@ -134,28 +135,43 @@ def _release(version: str) -> tuple[int, ...]:
     return tuple(map(int, version.split(".")[:2]))
 
 
-def _compile_for_oldest_assembler(
-    least: tuple[int, ...], source: Any, target: Any, options: dict[str, Any], **rest: Any
+def _compile_and_reassemble(
+    least: tuple[int, ...] | None, source: Any, target: Any, options: dict[str, Any], **rest: Any
 ) -> Any:
     own, releases = nvidia.get_ptxas(target.arch), {}
     # The driver may not load what a newer major release has assembled.
     major = max(_release(own.version)[0], _release(torch.version.cuda or "0")[0])
     for arch in (80, 100):
         with contextlib.suppress(RuntimeError):
-            if least <= (release := _release(nvidia.get_ptxas(arch).version)) and release[0] <= major:
+            if (
+                least is not None
+                and least <= (release := _release(nvidia.get_ptxas(arch).version))
+                and release[0] <= major
+            ):
                 releases[arch] = release
     arch = min(releases, key=releases.__getitem__, default=target.arch)
-    if (chosen := nvidia.get_ptxas(arch)).path == own.path:
-        return triton.compile(source, target, options, **rest)
-    # Triton has no setting for one kernel's assembler, so its binary is replaced before it is loaded.
-    language = nvidia.ptx_get_version(min(own.version, chosen.version, key=_release))
-    binary = triton.compile(source, target, options | {"ptx_version": language}, **rest)
-    cache = get_cache_manager(hashlib.sha256(f"{binary.hash} {chosen.version}".encode()).hexdigest())
+    if (chosen := nvidia.get_ptxas(arch)).path != own.path:
+        options = options | {"ptx_version": nvidia.ptx_get_version(min(own.version, chosen.version, key=_release))}
+    binary = triton.compile(source, target, options, **rest)
+    if (ptx := _with_copy_policies(binary.asm["ptx"])) == binary.asm["ptx"] and chosen.path == own.path:
+        return binary
+    # Triton has no setting for one kernel's assembly or assembler, so its binary is replaced before it is loaded.
+    cache = get_cache_manager(hashlib.sha256(f"{binary.hash} {chosen.version} {ptx}".encode()).hexdigest())
     if (path := cache.get_file("reassembled")) is None:
         backend = make_backend(GPUTarget("cuda", arch, 32))
-        path = cache.put(backend.make_cubin(binary.asm["ptx"], {}, binary.metadata, target.arch), "reassembled")
+        path = cache.put(backend.make_cubin(ptx, {}, binary.metadata, target.arch), "reassembled")
     binary.kernel = binary.asm["cubin"] = Path(path).read_bytes()
+    binary.asm["ptx"] = ptx
     return binary
+
+
+def _with_copy_policies(ptx: str) -> str:
+    """A comment names the register that holds the cache policy of the bulk copies up to the next label or comment."""
+
+    def amend(found: re.Match[str]) -> str:
+        return re.sub(r"(cp\.async\.bulk\.tensor\S+::bytes) (.*);", rf"\1.L2::cache_hint \2, {found[1]};", found[0])
+
+    return re.sub(r"// policy of bulk copies: (%\w+).*?(?=\n\$L__BB|// policy of|\Z)", amend, ptx, flags=re.DOTALL)
 
 
 def builder_for_launch() -> Any:
