@@ -1,8 +1,10 @@
 """Sends each call of an IR op to its kernels or to its reference."""
 
+import contextlib
+import contextvars
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -15,6 +17,7 @@ from ..kernels.targets import OLDEST_ARCH, target_of
 from . import cost, packed
 from .comparison import run_compared
 from .distributed.experts import run_across_ranks
+from .idle_memory import PrefetchBranch
 from .launch_plans import UNSUITED, LaunchPlan, run_and_plan, signature
 
 LoweringT = TypeVar("LoweringT", bound=Callable[[Any, Launcher], Any])
@@ -22,6 +25,7 @@ LOWERINGS: dict[type[Op], Callable[[Any, Launcher], Any]] = {}
 # Planning costs as much as a few calls, and a growing cache gives every step new signatures.
 CALLS_BEFORE_PLANNING = 4
 _MOST_SIGNATURES = 1024
+_branch: contextvars.ContextVar[PrefetchBranch | None] = contextvars.ContextVar("branch", default=None)
 
 
 def lowers(kind: type[Op]) -> Callable[[LoweringT], LoweringT]:
@@ -41,6 +45,8 @@ class KernelExecutor(Executor):
     plans: dict[Hashable, LaunchPlan | int] = dataclasses.field(default_factory=dict)  # or the calls so far
 
     def __call__(self, *arguments: Any) -> Any:
+        if (branch := _branch.get()) is not None:
+            branch.note(self.kind.called_with(*arguments))
         plan = self.plans.get(key := signature(arguments), 0)
         if not isinstance(plan, int):
             result = plan(*arguments)
@@ -53,6 +59,20 @@ class KernelExecutor(Executor):
                 result, self.plans[key] = run_and_plan(self.kind, arguments, run_with, _card_launcher(op.device))
             return result
         return super().__call__(*arguments)
+
+
+@contextlib.contextmanager
+def prefetching(device: torch.device) -> Iterator[None]:
+    """Gives the graph that is being captured on the current stream a branch that prefetches weights."""
+    if torch.version.hip or target_of(device).arch != 90:
+        yield
+        return
+    token = _branch.set(branch := PrefetchBranch(_card_launcher(device)))
+    try:
+        yield
+    finally:
+        _branch.reset(token)
+        branch.join()
 
 
 def _can_plan(op: Op) -> bool:

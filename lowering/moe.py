@@ -7,7 +7,7 @@ from torch import Tensor
 from ..ir.moe import Moe
 from ..kernels.launchers import Arguments, Launcher, RecordingLauncher, needs_wide_offsets, strided
 from ..kernels.product_specs import ExpertSpec
-from . import hopper_experts, moe_schedules, operands, packed, packed_moe
+from . import hopper_experts, moe_schedules, one_row, operands, packed, packed_moe
 from .dispatch import lowers
 from .distributed.experts import on_one_rank, run_across_ranks
 from .moe_routing import expert_fields, known_ahead, programs_for, route, shared_width_of, sum_experts
@@ -45,6 +45,8 @@ def lower_moe(op: Moe, launcher: Launcher) -> Tensor:
 def _run(op: Moe, out: Tensor, launcher: Launcher) -> None:
     if op.weight_format or (op.shared_format and op.shared):
         packed_moe.run_plan(op, packed_moe.plan_for(op), out, launcher)
+    elif one_row.suits_experts(op):
+        one_row.run_experts(op, out, launcher)
     else:
         run_plan(op, _plan(op), out, launcher)
 

@@ -9,6 +9,7 @@ from ..ir.project import FEW_ROWS, Project
 from ..kernels.launchers import Launcher, strided
 from ..kernels.product_specs import ProjectSpec
 from ..kernels.specs import Schedule
+from . import one_row
 from .dispatch import lowers
 from .packed_project import lower_packed_project
 from .schedules import ceil_div, first_that_fits
@@ -36,6 +37,9 @@ def lower_project(op: Project, launcher: Launcher) -> list[Tensor]:
     outs = op.empty_outputs()
     if len(op.rows) > FEW_ROWS and not op.batch_invariant:
         return [torch.mm(op.rows, weight.T, out=out) for weight, out in zip(op.weights, outs, strict=True)]
+    if one_row.suits_projection(op):
+        one_row.project_row(op, outs, launcher)
+        return outs
     # A card reads at its full rate once about 6 in 10 multiprocessors have a tile. Narrow tiles reread the rows.
     wide_tiles = sum(len(weight) for weight in op.weights) / WIDE.columns
     few = wide_tiles < 0.6 * launcher.target.multiprocessors and len(op.rows) <= 16 and not op.batch_invariant

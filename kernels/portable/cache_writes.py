@@ -35,9 +35,11 @@ def write_cache(
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(spec.index_type) * spec.rows + tl.arange(0, spec.rows)
     head, batch, token = tl.program_id(1).to(spec.index_type), row // tokens, row % tokens
-    slot = tl.load(address_of(slots, QueryRows(row, row < count, batch, token, head)), mask=row < count, other=-1)
+    # A skipped row is loaded too, so that no load waits for the slot.
+    rows = QueryRows(row, row < count, batch, token, head)
+    slot = tl.load(address_of(slots, rows), mask=rows.is_query, other=-1)
     stored = (slot >= 0) & (slot < cache.pages * cache.page_size)
-    slot, rows = slot.to(spec.index_type), QueryRows(row, stored, batch, token, head)
+    slot = slot.to(spec.index_type)
     places = Places(slot // cache.page_size, slot % cache.page_size, head, stored)
     content = load_rows(new_content, rows, columns_of(spec, spec.content), spec.content.width)
     if spec.rope is not None:

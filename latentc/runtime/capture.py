@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..ir import torch_internals as internals
+from ..lowering.dispatch import prefetching
 from . import step_integers
 
 T = TypeVar("T")
@@ -156,7 +157,8 @@ def record(
         with torch.cuda.stream(_capture_stream(device)):
             graph.capture_begin(pool, "thread_local")
             try:
-                return graph, call()
+                with prefetching(device):
+                    return graph, call()
             finally:
                 graph.capture_end()
 

@@ -47,25 +47,28 @@ class GrowingCache(PagedCache):
     def upload(self, array: np.ndarray) -> Tensor:
         return self._pool.upload(array)
 
-    def step_of(self, description: Tensor, width: int, lookahead: int = 0) -> Step:
-        """Without the view that a sparse model takes of its keys, which each layer makes inside its own graph.
+    def _describe(self, counts: Mapping[Hashable, int], shape: tuple[int, int]) -> np.ndarray:
+        """With all that the builders would derive, since `step_of` runs uncompiled and each result costs a launch."""
+        description = super()._describe(counts, shape)
+        new, lengths, table = description[:, :1], description[:, 1:2], description[:, 2:]
+        token = np.arange(shape[1])
+        positions = np.where(is_real := token < new, lengths - new + token, 0)
+        pages, offsets = np.divmod(positions, self.block_size)
+        slots = np.where(is_real, np.take_along_axis(table, pages, 1) * self.block_size + offsets, -1)
+        return np.concatenate([new.cumsum(0), lengths, positions, positions + is_real, slots, table], 1, dtype=np.int32)
 
-        This runs uncompiled in every step, so it derives what the builders would in a quarter of their launches.
-        """
-        # Compiled code guards on strides, even on those of a single row.
-        parts = description[:, :2].T, description[:, 2:]
-        (counts, lengths), table = (part.clone(memory_format=torch.contiguous_format) for part in parts)
-        token = torch.arange(width, device=table.device)
-        is_padding = token >= counts[:, None]
-        positions = ((lengths - counts)[:, None] + token).masked_fill_(is_padding, 0)
-        key_end = (positions.int() + 1).masked_fill_(is_padding, 0)
-        pages = table.gather(1, positions // self.block_size)
-        slots = torch.add(positions % self.block_size, pages, alpha=self.block_size).masked_fill_(is_padding, -1)
-        starts = torch.nn.functional.pad(counts.cumsum(0, dtype=torch.int32), (1, 0))
-        batch, metadata = Batch(starts, lengths, positions, table, self.block_size), StepMetadata({}, {})
+    def step_of(self, description: Tensor, width: int, lookahead: int = 0) -> Step:
+        """Without the view that a sparse model takes of its keys, which each layer makes inside its own graph."""
+
+        def own(part: Tensor, dtype: torch.dtype = torch.int32) -> Tensor:
+            # Compiled code guards on strides, even on those of a single row. And no two groups may share addresses.
+            return torch.empty_like(part, dtype=dtype, memory_format=torch.contiguous_format).copy_(part)
+
+        positions, key_end, slots, table = description[:, 2:].tensor_split([width, 2 * width, 3 * width], 1)
+        metadata = StepMetadata({}, {})
         for name in self.groups:
-            # No two groups may share their addresses.
-            own = Tensor.clone if metadata.reads else Tensor.contiguous
-            metadata.reads[name] = Metadata(own(table), own(lengths), own(key_end), own(positions), None, None, None)
-            metadata.slots[name] = own(slots)
+            addresses = own(table), own(description[:, 1]), own(key_end), own(positions, torch.int64)
+            metadata.reads[name], metadata.slots[name] = Metadata(*addresses, None, None, None), own(slots, torch.int64)
+        first, starts = next(iter(metadata.reads.values())), torch.nn.functional.pad(description[:, 0], (1, 0))
+        batch = Batch(starts, first.seq_lens, first.positions, first.block_table, self.block_size)
         return Step(self, batch, lookahead, aligned=False, metadata=metadata)

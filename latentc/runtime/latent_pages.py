@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from torch import Tensor
@@ -176,12 +177,15 @@ class LatentPages(GroupedCache):
         reservation = self.allocator.reserve(counts, lookahead)
         try:
             self._rows.release(counts)
-            description: Any = self._pool.upload(self.allocator.describe(counts, shape[0]), out)
+            description: Any = self._pool.upload(self._describe(counts, shape), out)
             description.reservation = reservation
             yield description
         except BaseException:
             self._restore(earlier | {name: start for name, (start, _) in reservation.spans.items()}, rows)
             raise
+
+    def _describe(self, counts: Mapping[Hashable, int], shape: tuple[int, int]) -> np.ndarray:
+        return self.allocator.describe(counts, shape[0])
 
     def _check_step(self, counts: Mapping[Hashable, int], shape: tuple[int, int]) -> None:
         rows, width = map(operator.index, shape)

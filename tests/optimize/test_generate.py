@@ -158,12 +158,13 @@ def test_two_hundred_calls_compile_eight_graphs_and_hold_no_more_memory(family, 
     ]
     held = []
     with latentc.record() as reports:
-        for _ in range(2):
+        # A short prompt is captured when its like comes again, so all graphs exist only after the second pass.
+        for _ in range(3):
             for lengths, options in calls:
                 pair.generate(prompts(*lengths, device=device), max_new_tokens=3, **options)
             pools = sum(pool.nbytes for pool in pair.fast.generate._engine._cache.buffers())
             held.append(torch.cuda.memory_allocated() if device == "cuda" else pools)
-    assert len(reports) <= 8 and held[1] <= held[0]
+    assert len(reports) <= 8 and held[2] <= held[1]
 
 
 @pytest.mark.slow

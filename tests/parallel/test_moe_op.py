@@ -73,14 +73,14 @@ def test_large_experts_are_read_fewer_times(experts, pieces):
     assert len(recorder.launches) == 4 * pieces
 
 
-@pytest.mark.parametrize(("tokens", "launches"), [(1, 3), (32, 3), (4096, 4)])
+@pytest.mark.parametrize(("tokens", "launches"), [(1, 2), (32, 3), (4096, 4)])
 def test_launch_count(tokens, launches):
     recorder = RecordingLauncher(TARGETS[90])
     run_with(on_meta(tokens), recorder)
     assert len(recorder.launches) == launches
 
 
-@pytest.mark.parametrize(("tokens", "arch"), [(1, 80), (32, 100), (256, 90), (4096, 120)])
+@pytest.mark.parametrize(("tokens", "arch"), [(2, 80), (32, 100), (256, 90), (4096, 120)])
 def test_builds_within_shared_memory(tokens, arch):
     compiler = CrossCompiler(TARGETS[arch])
     run_with(on_meta(tokens), compiler)
