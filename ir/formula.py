@@ -1,4 +1,4 @@
-"""Formulas: how `kv_update` computes a row on its way into the cache, as text that an op can take.
+"""Formulas: how `kv_update` and `project` compute a row as they load it, as text that an op can take.
 
     out[0:32] = bfloat16(sub(mul(x[0:64:2], a0[0:32]), mul(x[1:64:2], a1[0:32]))); out[32:64] = ...
 
@@ -9,11 +9,13 @@ narrower type is spelt out. `sum` adds up its argument's columns. A single colum
 import ast
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+from .checks import FLOATS, differs, expect
 
 ROW = "x"
 # Each function's number of arguments, and its meaning.
@@ -60,6 +62,19 @@ Formula = tuple[tuple[range, Term], ...]
 
 def operand_name(number: int) -> str:
     return f"a{number}"
+
+
+def formula_inputs(rows: Tensor, operands: Sequence[Tensor] | None) -> dict[str, Tensor]:
+    return {ROW: rows} | {operand_name(number): operand for number, operand in enumerate(operands or ())}
+
+
+def check_operands(operands: Sequence[Tensor] | None, tokens: torch.Size, device: torch.device) -> None:
+    for operand in operands or ():
+        expect("operands", operand, (*["tokens"] * len(tokens), "width"), (*FLOATS, torch.bool))
+        if any(differs(size, 1) and differs(size, want) for size, want in zip(operand.shape, tokens, strict=False)):
+            raise ValueError(f"operands holds shape {list(operand.shape)}, but there are {list(tokens)} tokens")
+        if operand.device != device:
+            raise ValueError(f"operands are on {operand.device}, but other arguments are on {device}")
 
 
 def format_formula(formula: Formula) -> str:

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from . import formats
-from .checks import FLOATS, INTEGERS, differs, expect, expect_together, expect_within
-from .formula import ROW, check_formula, evaluate_formula, operand_name
+from .checks import FLOATS, INTEGERS, expect, expect_together, expect_within
+from .formula import check_formula, check_operands, evaluate_formula, formula_inputs
 from .op import Op, define
 
 
@@ -35,7 +35,7 @@ class KvUpdate(Op):
     operands: list[Tensor] | None = None
 
     def formula_inputs(self, rows: Tensor) -> dict[str, Tensor]:
-        return {ROW: rows} | {operand_name(number): operand for number, operand in enumerate(self.operands or ())}
+        return formula_inputs(rows, self.operands)
 
     def check(self) -> None:
         tokens = self.slot_mapping.shape
@@ -51,13 +51,7 @@ class KvUpdate(Op):
         self._check_formulas()
 
     def _check_formulas(self) -> None:
-        tokens = self.slot_mapping.shape
-        for operand in self.operands or ():
-            expect("operands", operand, (*["tokens"] * len(tokens), "width"), (*FLOATS, torch.bool))
-            if any(differs(size, 1) and differs(size, want) for size, want in zip(operand.shape, tokens, strict=False)):
-                raise ValueError(f"operands holds shape {list(operand.shape)}, but there are {list(tokens)} tokens")
-            if operand.device != self.device:
-                raise ValueError(f"operands are on {operand.device}, but other arguments are on {self.device}")
+        check_operands(self.operands, self.slot_mapping.shape, self.device)
         for name, rows in (("latent_formula", self.latent), ("rope_formula", self.rope)):
             if getattr(self, name):
                 if rows is None or self.latent_cache.ndim == 4:

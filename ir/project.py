@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .checks import FLOATS, expect
+from .formula import check_formula, check_operands, evaluate_formula, formula_inputs
 from .op import Op, added, define
 from .weights import Weight, check_products
 
@@ -18,6 +19,7 @@ class Project(Op):
     """`rows @ weight.T` for each of `weights`, which are read where they lie if they are contiguous.
 
     With a `weight_format`, `weights` holds codes, and `scales` the scales of one weight after those of another.
+    Without one, a `rows_formula` may compute what is projected from `rows` and `operands`, in the type of `rows`.
     """
 
     name = "project"
@@ -29,6 +31,8 @@ class Project(Op):
     weight_format: str = added("")
     products: str = added("wide")
     batch_invariant: bool = added(False)
+    rows_formula: str = added("")
+    operands: list[Tensor] | None = added(None)
 
     @property
     def matrices(self) -> list[Weight]:
@@ -50,12 +54,20 @@ class Project(Op):
         if len({tuple(level.dtype for level in weight.scales) for weight in self.matrices}) > 1:
             raise ValueError("the scales of all weights must be of the same types")
         check_products(self.products, self.matrices, self.rows)
+        check_operands(self.operands, self.rows.shape[:1], self.device)
+        if self.rows_formula:
+            if self.weight_format:
+                raise ValueError("rows_formula needs weights that are not packed")
+            check_formula("rows_formula", self.rows_formula, formula_inputs(self.rows, self.operands))
 
     def empty_outputs(self) -> list[Tensor]:
         return [self.rows.new_empty((self.rows.shape[0], weight.shape[0])) for weight in self.weights]
 
     def reference(self) -> list[Tensor]:
-        return [weight.project(self.rows, self.products) for weight in self.matrices]
+        rows = self.rows
+        if self.rows_formula:
+            rows = evaluate_formula(self.rows_formula, formula_inputs(rows, self.operands)).to(rows.dtype)
+        return [weight.project(rows, self.products) for weight in self.matrices]
 
 
 @define

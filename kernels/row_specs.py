@@ -9,7 +9,7 @@ from .specs import Spec
 @dataclass(frozen=True, kw_only=True)
 class ProjectRowSpec(Spec):
     kernel = "project_row"
-    vectorised = ("rows", "weight")
+    vectorised = ("rows", "rows_operand", "weight")
 
     weights: int
     width: int
@@ -19,6 +19,8 @@ class ProjectRowSpec(Spec):
 @dataclass(frozen=True, kw_only=True)
 class RowUpSpec(ExpertSpec):
     kernel = "row_experts_up"
+
+    spread: int = 1  # of so many programs, one takes the shared experts, until those are done
 
     @property
     def name(self) -> str:

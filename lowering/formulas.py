@@ -43,7 +43,7 @@ class _Lines:
         column = self.named(f"{numbers}[None, :]")
         tests = ["rows.is_query[:, None]"]
         tests += [f"({column} >= {span.start})"] * (span.start > 0)
-        tests += [f"({column} <= {span[-1]})"]
+        tests += [f"({column} < {span[-1] + 1})"]  # with "<=", Triton would not vectorise the loads
         tests += [f"({column} % {span.step} == {span.start % span.step})"] * (span.step > 1)
         number = self.named(f"{column} - {span.start}") if span.start else column
         number = self.named(f"{number} // {span.step}") if span.step > 1 else number

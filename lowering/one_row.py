@@ -4,17 +4,20 @@ from torch import Tensor
 
 from ..ir.moe import Moe
 from ..ir.project import Project
-from ..kernels.launchers import Arguments, Launcher, strided
+from ..kernels.launchers import Launcher, strided
 from ..kernels.row_specs import ProjectRowSpec, RowDownSpec, RowUpSpec
 from ..kernels.specs import Schedule, padded
 from . import operands
 from .hopper import is_aligned
 from .moe_routing import expert_fields, shared_width_of
+from .projection_arguments import projection_arguments
 from .schedules import ceil_div
 
 # A thread takes 16 bytes of each of eight rows at a time.
 CHANNELS, THREAD_VALUES, MOST_DEPTH = 8, 8, 2048
 DOWN_WARPS = 4
+UP_CHANNELS = 4
+SPREAD = 4
 # A program holds one column of all its experts' down projections in registers.
 _MOST_DOWN_VALUES = 24576
 AHEAD_BYTES = 4 << 20
@@ -30,12 +33,9 @@ def suits_projection(op: Project) -> bool:
 
 
 def project_row(op: Project, outs: list[Tensor], launcher: Launcher) -> None:
-    weights = [weight.contiguous() for weight in op.weights]
-    arguments: Arguments = {"rows": op.rows.contiguous()}
-    for number, (weight, out) in enumerate(zip(weights, outs, strict=True)):
-        arguments |= {f"weight{number}": weight, f"weight{number}_out": out, f"weight{number}_columns": len(weight)}
+    weights, hooks, arguments = projection_arguments(op, outs)
     schedule, depth = _tiling(op.rows.shape[1], CHANNELS)
-    spec = ProjectRowSpec(schedule=schedule, weights=len(weights), width=op.rows.shape[1], depth=depth)
+    spec = ProjectRowSpec(schedule=schedule, hooks=hooks, weights=len(weights), width=op.rows.shape[1], depth=depth)
     launcher.launch(spec, (sum(ceil_div(len(weight), CHANNELS) for weight in weights),), arguments, weights)
 
 
@@ -66,12 +66,14 @@ def run_experts(op: Moe, out: Tensor, launcher: Launcher) -> None:
         up |= strided(f"{kind}_weight", gate_weight, axes) | strided(f"{kind}_up", up_weight, axes)
         down |= {kind: activations} | strided(f"{kind}_weight", down_weight, axes)
 
-    dtype, (schedule, depth) = operands.precision(out.dtype), _tiling(size, CHANNELS // 2)
-    programs = top_k * ceil_div(width, schedule.keys) + ceil_div(shared_width_of(op), schedule.keys)
+    dtype, (schedule, depth) = operands.precision(out.dtype), _tiling(size, UP_CHANNELS)
+    shared_programs = ceil_div(shared_width_of(op), schedule.keys)
+    programs = top_k * ceil_div(width, schedule.keys) + shared_programs
+    spread = min(SPREAD, programs // max(1, shared_programs))
     # The first programs' weights do not depend on the router, and so can be on their way while it runs.
     channels = AHEAD_BYTES // (2 * size * out.itemsize)
     ahead = [up[name][:channels] for name in ("shared_weight", "shared_up") if name in up]
-    spec = RowUpSpec(schedule=schedule, depth=depth, **expert_fields(op, True, 0, 1), **dtype)
+    spec = RowUpSpec(schedule=schedule, depth=depth, spread=spread, **expert_fields(op, True, 0, 1), **dtype)
     launcher.launch(spec, (programs,), up, ahead)
 
     schedule = Schedule(rows=_slots(top_k), keys=1, warps=DOWN_WARPS)

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from ..ir.project import FEW_ROWS, Project
-from ..kernels.launchers import Launcher, strided
+from ..kernels.launchers import Launcher
 from ..kernels.product_specs import ProjectSpec
 from ..kernels.specs import Schedule
 from . import one_row
 from .dispatch import lowers
 from .packed_project import lower_packed_project
+from .projection_arguments import projection_arguments
 from .schedules import ceil_div, first_that_fits
 
 
@@ -35,7 +36,7 @@ def lower_project(op: Project, launcher: Launcher) -> list[Tensor]:
     if op.weight_format:
         return lower_packed_project(op, launcher)
     outs = op.empty_outputs()
-    if len(op.rows) > FEW_ROWS and not op.batch_invariant:
+    if len(op.rows) > FEW_ROWS and not (op.batch_invariant or op.rows_formula):
         return [torch.mm(op.rows, weight.T, out=out) for weight, out in zip(op.weights, outs, strict=True)]
     if one_row.suits_projection(op):
         one_row.project_row(op, outs, launcher)
@@ -52,10 +53,8 @@ def lower_project(op: Project, launcher: Launcher) -> list[Tensor]:
 
 def run_tiles(op: Project, tile: ProjectTile, outs: list[Tensor], launcher: Launcher) -> None:
     tokens, width = op.rows.shape
-    rows, weights = op.rows.contiguous(), [weight.contiguous() for weight in op.weights]
-    arguments = strided("rows", rows[None], "btc") | {"tokens": tokens, "width": width}
-    for number, (weight, out) in enumerate(zip(weights, outs, strict=True)):
-        arguments |= {f"weight{number}": weight, f"weight{number}_out": out, f"weight{number}_columns": len(weight)}
+    weights, hooks, arguments = projection_arguments(op, outs)
+    arguments |= {"tokens": tokens, "width": width}
     spec = ProjectSpec(
         schedule=Schedule(
             rows=16 if tokens <= 16 and not op.batch_invariant else 32,
@@ -63,6 +62,7 @@ def run_tiles(op: Project, tile: ProjectTile, outs: list[Tensor], launcher: Laun
             warps=tile.warps,
             stages=tile.stages,
         ),
+        hooks=hooks,
         weights=len(weights),
         parts=tile.parts,
         depth=tile.depth,

@@ -73,6 +73,7 @@ STAGES = (
         fusion.fuse_cache_writes: "a write with a formula could no longer be merged",
         fusion.join_reshapes: "projections share their rows only if those are one node",
         fusion.merge_projections: "it takes the wide projections, and the narrow ones beside them",
+        fusion.fuse_projected_rows: "rows feed one op only once their projections are merged",
         fusion.sum_narrow_projections: "it takes those that are left",
         fusion.sort_routes: "no later pass could read the router's top-k in a sort",
         fusion.straighten_scans: "the analyses of masks have read the scans as the model wrote them",

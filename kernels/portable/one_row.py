@@ -6,8 +6,9 @@ So they are the first to leave the L2 cache, which then keeps what a step's smal
 import triton
 import triton.language as tl
 
-from ..steps.arguments import Matrices
+from ..steps.arguments import Computed, Matrices
 from ..steps.experts import gated
+from ..steps.queries import QueryRows
 from .experts import ExpertOperands, weight_row
 from .projections import Output, choose_weight
 
@@ -18,33 +19,41 @@ def load_once(addresses: tl.tensor, wanted: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def row_product(spec: tl.constexpr, row: tl.tensor, channels: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+def row_product(
+    spec: tl.constexpr, row: tl.tuple, channels: tl.tensor, WIDTH: tl.constexpr, COMPUTED: tl.constexpr = False
+) -> tl.tensor:
     """In fp32, with each of the weight's rows that start at `channels`."""
     depth, acc = tl.arange(0, spec.depth)[None, :], tl.zeros([channels.shape[0], spec.depth], tl.float32)
     for first in tl.range(0, WIDTH, spec.depth):
         wanted = depth < (spec.depth if WIDTH % spec.depth == 0 else WIDTH - first)
         weights = load_once(channels[:, None] + first + depth, wanted)
-        acc += weights.to(tl.float32) * tl.load(row + first + depth, mask=wanted, other=0.0).to(tl.float32)
+        if not COMPUTED:
+            values = tl.load(row.base + first + depth, mask=wanted, other=0.0)
+        else:
+            token = tl.zeros([1], tl.int32)
+            values = row.formula(row, QueryRows(token, token == 0, 0, token, 0), first + tl.arange(0, spec.depth))
+        acc += weights.to(tl.float32) * values.to(weights.dtype).to(tl.float32)
     return tl.sum(acc, 1)
 
 
 @triton.jit
-def project_row(spec: tl.constexpr, rows: tl.tensor, weight: Output) -> None:
+def project_row(spec: tl.constexpr, rows: Computed, weight: Output) -> None:
     own, column = choose_weight(spec, weight, tl.program_id(0))
-    product = row_product(spec, rows, own.base + tl.minimum(column, own.columns - 1) * spec.width, spec.width)
+    channels = own.base + tl.minimum(column, own.columns - 1) * spec.width
+    product = row_product(spec, rows, channels, spec.width, rows.formula is not None)
     tl.store(own.out + column, product.to(own.out.dtype.element_ty), mask=column < own.columns)
 
 
 @triton.jit
 def row_experts_up(spec: tl.constexpr, routed: ExpertOperands, shared: ExpertOperands, ids: Matrices) -> None:
-    """The shared experts' channels come first."""
+    """The shared experts' weights may be in the L2 cache. Their programs are spread out, so the memory never idles."""
     program = tl.program_id(0)
     if shared.base is not None:
         SHARED_BLOCKS: tl.constexpr = (spec.shared.columns + spec.keys - 1) // spec.keys
-        if program < SHARED_BLOCKS:
-            gate_channels(spec, spec.shared, shared, 0, 0, program)
+        if (program % spec.spread == 0) & (program < SHARED_BLOCKS * spec.spread):
+            gate_channels(spec, spec.shared, shared, 0, 0, program // spec.spread)
             return
-        program -= SHARED_BLOCKS
+        program -= tl.minimum(program // spec.spread + 1, SHARED_BLOCKS)
     BLOCKS: tl.constexpr = (spec.routed.columns + spec.keys - 1) // spec.keys
     expert = tl.load(ids.base + program // BLOCKS * ids.by_column).to(tl.int64)
     if (expert >= 0) & (expert < spec.experts):
@@ -58,7 +67,7 @@ def gate_channels(
     lane = tl.arange(0, 2 * spec.keys)
     channel = tl.minimum(block * spec.keys + lane // 2, kind.columns - 1).to(tl.int64)
     starts = tl.where(lane % 2 == 0, weight_row(given.weight, expert, channel), weight_row(given.up, expert, channel))
-    gate, up = row_product(spec, given.base, tl.multiple_of(starts, 16), kind.inputs).reshape(spec.keys, 2).split()
+    gate, up = row_product(spec, given, tl.multiple_of(starts, 16), kind.inputs).reshape(spec.keys, 2).split()
     column, result = block * spec.keys + tl.arange(0, spec.keys), gated(gate, up, spec.activation, kind.limit)
     tl.store(given.out + slot * kind.columns + column, result.to(spec.element), mask=column < kind.columns)
 

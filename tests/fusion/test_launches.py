@@ -234,3 +234,44 @@ def test_a_stock_step(family, sorts, sorts_on_the_cpu):
     assert [int(counter) for counter in cache_tensors(cache) if not counter.ndim] == [14, 14]
     # The bounds, the cosines and the sines.
     assert names.count("inductor_force_stride_order") >= 3
+
+
+def normed(x, gain):
+    wide = x.float()
+    return gain * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(gain.dtype)
+
+
+def projected_norm(x, gain, a, b):
+    rows = normed(x, gain)
+    return F.linear(rows, a), F.linear(rows, b)
+
+
+def rounded_late(x, gain, a, b):
+    rows = (x * torch.rsqrt(x * x + 1)).to(a.dtype)
+    return F.linear(rows, a), F.linear(rows, b)
+
+
+def returned_norm(x, gain, a, b):
+    rows = normed(x, gain)
+    return F.linear(rows, a), F.linear(rows, b), rows
+
+
+@pytest.mark.parametrize("kernels", ["reference", "interpret"])
+@pytest.mark.parametrize(
+    ("function", "tokens", "dtype", "is_fused"),
+    [
+        (projected_norm, 1, BF16, True),
+        (projected_norm, 2, BF16, False),
+        (projected_norm, 1, torch.float32, True),
+        (rounded_late, 1, torch.float32, False),
+        (returned_norm, 1, BF16, False),
+    ],
+)
+def test_one_tokens_norm_moves_into_its_projection(function, tokens, dtype, is_fused, kernels):
+    x, others = (
+        torch.randn(1, tokens, 40).to(dtype),
+        (torch.randn(shape).to(BF16) / 4 for shape in (40, (9, 40), (3, 40))),
+    )
+    rewritten = check_rewrite(beside_a_write(function), x, *others, tolerance=1e-2, options={"kernels": kernels})
+    assert [bool(call.get("rows_formula")) for call in rewritten.calls(Project)] == [is_fused]
+    assert ("rsqrt" in targets(rewritten)) != is_fused

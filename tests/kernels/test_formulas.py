@@ -49,14 +49,19 @@ def test_queries(heads, run):
     assert_near(run(op, "q_rope", SWAP, factors), want, BF16)
 
 
-@pytest.mark.parametrize("tokens", [3, 20])
-def test_a_projections_rows(tokens, run):
-    op, factors = (
-        Project(rows=torch.randn(tokens, 320).to(BF16), weights=[torch.randn(40, 320).to(BF16)]),
-        torch.rand(320),
+@pytest.mark.parametrize("tokens", [1, 3, 40])
+def test_a_projections_rows(tokens, runner):
+    rows, weight, factors = torch.randn(tokens, 320).to(BF16), torch.randn(40, 320).to(BF16), torch.rand(1, 320)
+    want = evaluate_formula(NORM, {"x": rows, "a0": factors}).double() @ weight.double().T
+    assert_near(
+        runner(Project(rows=rows, weights=[weight], rows_formula=NORM, operands=[factors]))[0].cpu(), want, BF16
     )
-    want = evaluate_formula(NORM, {"x": op.rows, "a0": factors[None]}).double() @ op.weights[0].double().T
-    assert_near(run(op, "rows", NORM, factors[None, None]), want, BF16)
+
+
+def test_a_projections_formula_must_fit_its_rows():
+    op = Project(rows=torch.ones(1, 320, dtype=BF16), weights=[torch.ones(4, 320, dtype=BF16)], rows_formula=NORM)
+    with pytest.raises(ValueError, match=r"reads a0\[0:320\], which is not among"):
+        op.validate()
 
 
 @pytest.mark.slow

@@ -70,7 +70,9 @@ def test_projections_equal_the_oracle(runner, sizes):
 @pytest.mark.quick("90")
 def test_weights_are_read_16_bytes_at_a_time_and_nothing_spills(arch):
     with torch.device("meta"):
-        ops = experts(**V2_LITE), projection(10944, 2048)
+        formula = "out[0:2048] = mul(x[0:2048], sum(a0[0:2048]))"
+        normed = dataclasses.replace(projection(2048, 8), rows_formula=formula, operands=[torch.empty(1, 2048)])
+        ops = experts(**V2_LITE), projection(10944, 2048), normed
     compiler = CrossCompiler(TARGETS[arch])
     for op in ops:
         run_with(op, compiler)
