@@ -1,4 +1,4 @@
-"""Gives an op the very tensor that its slots or bounds come from, where the arithmetic between changes nothing for it.
+"""Gives an op the very input that its slots or bounds come from, where the arithmetic between changes nothing for it.
 
 A kernel clamps its bounds and skips a negative slot. Only the checks of values need that done beforehand.
 """
@@ -37,7 +37,10 @@ def bare_addresses(graph: fx.Graph, context: Context) -> int:
         ):
             continue
         source, passed = sole_source(addresses)
-        if source is None or maker(source) is maker(addresses) or any(map(writes.to, passed)):
+        # Arithmetic on anything but an input takes a launch in any case.
+        if source is None or maker(source).op != "placeholder" or maker(addresses) is maker(source):
+            continue
+        if any(map(writes.to, passed)):
             continue
         limit = None if name == "slot_mapping" else expression(bind(node).capacity)
         with contextlib.suppress(Decline):

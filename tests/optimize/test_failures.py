@@ -1,6 +1,8 @@
 """What `optimize` declines, and what a failed call leaves behind."""
 
 import copy
+import functools
+import warnings
 import weakref
 
 import pytest
@@ -176,3 +178,21 @@ def test_pieces_cover_each_token_in_order_with_little_padding(counts, calls):
         lengths = list(map(len, piece.values()))
         assert max(lengths) * len(lengths) <= min(MOST_TOKENS, sum(lengths) + 256)
     assert len(planned) == calls
+
+
+def test_only_the_warnings_about_transformers_own_cached_functions_are_turned_off(monkeypatch):
+    monkeypatch.setattr(torch._dynamo.utils, "warn_once_cache", set())
+
+    @functools.lru_cache
+    def own():
+        return 1
+
+    def asks_both(x):
+        return x + own() + len(transformers.utils.import_utils.get_device_type("cuda"))
+
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        Pair.of(DENSE, **SMALL)
+        torch.compile(asks_both, backend="eager")(torch.ones(1))
+    messages = [str(each.message) for each in seen if "lru_cache" in str(each.message)]
+    assert messages and all(__file__ in message for message in messages)

@@ -1,6 +1,7 @@
 """`latentc.optimize`."""
 
 import threading
+import warnings
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -13,6 +14,8 @@ from .engine import Engine
 from .generation import Generation
 
 Model = TypeVar("Model")
+# transformers caches what it has learnt of the machine. Dynamo warns of each such function, to no purpose.
+_CACHED_BY_TRANSFORMERS = r"(?s)Dynamo detected a call to a `functools\.lru_cache`.*[/\\]transformers[/\\](?!models)"
 
 
 def optimize(model: Model, options: Mapping[str, Any] | None = None) -> Model:
@@ -23,6 +26,7 @@ def optimize(model: Model, options: Mapping[str, Any] | None = None) -> Model:
     if Options.parse(None, options).inductor_settings().get("triton.cudagraphs"):
         raise ValueError("latentc.optimize captures whole steps itself; leave CUDA graphs out of its options")
     take_over_fp8(inner)
+    warnings.filterwarnings("ignore", _CACHED_BY_TRANSFORMERS)
     settings, earlier = None if options is None else dict(options), vars(inner).get("generate")
     if isinstance(earlier, OptimizedGenerate):
         earlier.reset(settings)
