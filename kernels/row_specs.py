@@ -20,7 +20,7 @@ class ProjectRowSpec(Spec):
 class RowUpSpec(ExpertSpec):
     kernel = "row_experts_up"
 
-    spread: int = 1  # of so many programs, one takes the shared experts, until those are done
+    spread: int = 1  # of so many programs, one takes the shared experts, until these are done
 
     @property
     def name(self) -> str:

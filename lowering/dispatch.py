@@ -67,7 +67,7 @@ def prefetching(device: torch.device) -> Iterator[None]:
     if torch.version.hip or target_of(device).arch != 90:
         yield
         return
-    token = _branch.set(branch := PrefetchBranch(_card_launcher(device)))
+    token = _branch.set(branch := PrefetchBranch(_card_launcher(device), device))
     try:
         yield
     finally:

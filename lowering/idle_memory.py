@@ -3,6 +3,7 @@
 A branch of the graph then prefetches the weights that come next. It changes no value, and no kernel waits for it.
 """
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -18,14 +19,14 @@ from ..kernels.specs import Schedule
 from . import one_row
 
 # For Hopper: what its L2 cache keeps until it is used, and about two thirds of its memory's rate.
-ROOM_BYTES, BYTES_PER_CYCLE = 30 << 20, 1150
+_ROOM_BYTES, _BYTES_PER_CYCLE = 30 << 20, 1150
 _PROGRAMS = 32
 _SPEC = PacedPrefetchSpec(schedule=Schedule(rows=1, keys=1, warps=1))
 
 
 def runs_for(ops: Sequence[Op]) -> list[Tensor]:
     """What to prefetch while `ops` run. Whatever else they read takes up room, and the memory's time."""
-    room, runs = ROOM_BYTES, list[Tensor]()
+    room, runs = _ROOM_BYTES, list[Tensor]()
     for op in ops:
         weights = _read_first(op)
         if weights and all(weight.is_contiguous() and weight.data_ptr() % 16 == 0 for weight in weights):
@@ -49,17 +50,23 @@ def _read_first(op: Op) -> list[Tensor]:
 
 
 def prefetch_paced(runs: Sequence[Tensor], launcher: Launcher) -> None:
-    arguments: Arguments = {"period": _PROGRAMS * PACED_BYTES.value // BYTES_PER_CYCLE}
+    arguments: Arguments = {"period": _PROGRAMS * PACED_BYTES.value // _BYTES_PER_CYCLE}
     for number, run in enumerate(runs):
         arguments |= {f"run{number}": run, f"run{number}_length": run.nbytes}
     launcher.run(generate(_SPEC, tuple(arguments)), (_PROGRAMS,), arguments)
 
 
+@functools.cache
+def _branch_stream(device: torch.device) -> torch.cuda.Stream:
+    """torch hands out the streams of each priority in a ring, so one of the usual priority may be the capture's own."""
+    return torch.cuda.Stream(device, priority=-1)
+
+
 class PrefetchBranch:
     """For one capture on the current stream. It is told of each op before that runs, and joined at the end."""
 
-    def __init__(self, launcher: Launcher) -> None:
-        self._launcher, self._stream, self._has_forked = launcher, torch.cuda.Stream(), False
+    def __init__(self, launcher: Launcher, device: torch.device) -> None:
+        self._launcher, self._stream, self._has_forked = launcher, _branch_stream(device), False
         self._since: torch.cuda.Event | None = None
         self._ops: list[Op] = []
 

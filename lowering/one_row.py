@@ -13,19 +13,15 @@ from .moe_routing import expert_fields, shared_width_of
 from .projection_arguments import projection_arguments
 from .schedules import ceil_div
 
-# A thread takes 16 bytes of each of eight rows at a time.
-CHANNELS, THREAD_VALUES, MOST_DEPTH = 8, 8, 2048
-DOWN_WARPS = 4
-UP_CHANNELS = 4
-SPREAD = 4
-# A program holds one column of all its experts' down projections in registers.
-_MOST_DOWN_VALUES = 24576
-AHEAD_BYTES = 4 << 20
+# A thread takes 16 bytes of each of eight channels at a time. With fewer or more channels, a step is slower.
+_CHANNELS, _THREAD_VALUES, _MOST_DEPTH = 8, 8, 2048
+# A program of the down projection holds one channel of all its experts in registers.
+_DOWN_WARPS, _MOST_DOWN_VALUES = 4, 24576
 
 
 def _tiling(width: int, columns: int) -> tuple[Schedule, int]:
-    depth = min(MOST_DEPTH, padded(width))
-    return Schedule(rows=1, keys=columns, warps=max(1, depth // (32 * THREAD_VALUES))), depth
+    depth = min(_MOST_DEPTH, padded(width))
+    return Schedule(rows=1, keys=columns, warps=max(1, depth // (32 * _THREAD_VALUES))), depth
 
 
 def suits_projection(op: Project) -> bool:
@@ -34,9 +30,9 @@ def suits_projection(op: Project) -> bool:
 
 def project_row(op: Project, outs: list[Tensor], launcher: Launcher) -> None:
     weights, hooks, arguments = projection_arguments(op, outs)
-    schedule, depth = _tiling(op.rows.shape[1], CHANNELS)
+    schedule, depth = _tiling(op.rows.shape[1], _CHANNELS)
     spec = ProjectRowSpec(schedule=schedule, hooks=hooks, weights=len(weights), width=op.rows.shape[1], depth=depth)
-    launcher.launch(spec, (sum(ceil_div(len(weight), CHANNELS) for weight in weights),), arguments, weights)
+    launcher.launch(spec, (sum(ceil_div(len(weight), _CHANNELS) for weight in weights),), arguments, weights)
 
 
 def suits_experts(op: Moe) -> bool:
@@ -66,18 +62,15 @@ def run_experts(op: Moe, out: Tensor, launcher: Launcher) -> None:
         up |= strided(f"{kind}_weight", gate_weight, axes) | strided(f"{kind}_up", up_weight, axes)
         down |= {kind: activations} | strided(f"{kind}_weight", down_weight, axes)
 
-    dtype, (schedule, depth) = operands.precision(out.dtype), _tiling(size, UP_CHANNELS)
+    dtype, (schedule, depth) = operands.precision(out.dtype), _tiling(size, _CHANNELS // 2)
     shared_programs = ceil_div(shared_width_of(op), schedule.keys)
     programs = top_k * ceil_div(width, schedule.keys) + shared_programs
-    spread = min(SPREAD, programs // max(1, shared_programs))
-    # The first programs' weights do not depend on the router, and so can be on their way while it runs.
-    channels = AHEAD_BYTES // (2 * size * out.itemsize)
-    ahead = [up[name][:channels] for name in ("shared_weight", "shared_up") if name in up]
+    spread = programs // shared_programs if shared_programs else 1
     spec = RowUpSpec(schedule=schedule, depth=depth, spread=spread, **expert_fields(op, True, 0, 1), **dtype)
-    launcher.launch(spec, (programs,), up, ahead)
+    launcher.launch(spec, (programs,), up)
 
-    schedule = Schedule(rows=_slots(top_k), keys=1, warps=DOWN_WARPS)
-    depth = max(THREAD_VALUES, 32 * DOWN_WARPS * THREAD_VALUES // schedule.rows)
+    schedule = Schedule(rows=_slots(top_k), keys=1, warps=_DOWN_WARPS)
+    depth = max(_THREAD_VALUES, 32 * _DOWN_WARPS * _THREAD_VALUES // schedule.rows)
     launcher.launch(
         RowDownSpec(schedule=schedule, depth=depth, **expert_fields(op, False, 0, 1), **dtype), (size,), down
     )

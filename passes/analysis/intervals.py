@@ -53,7 +53,7 @@ def interval_of(node: fx.Node, source: fx.Node, low: Any, high: Any, prover: Pro
         if op_name(test) == "logical_and":
             return all(map(holds, test.all_input_nodes))
         if op_name(test) in ("ge", "lt"):
-            a, b = map(read, test.args)
+            a, b = (read(arguments(test)[side]) for side in ("self", "other"))
             if (reaches := prover.at_most(b.high, a.low)) or prover.at_most(a.high + 1, b.low):
                 return reaches == (op_name(test) == "ge")
         raise Decline("a condition could go either way")
@@ -72,17 +72,17 @@ def interval_of(node: fx.Node, source: fx.Node, low: Any, high: Any, prover: Pro
         return result
 
     def compute(each: fx.Node) -> Interval:
-        name = op_name(each)
+        name, given = op_name(each), list[Any](each.args)
         if each is source:
             return Interval(SOURCE, sympy.sympify(low), sympy.sympify(high))
         if name == "zeros":
             return read(0)
         if name in _SAME_VALUES:
-            return read(each.args[0])
-        if name == "where" and len(each.args) == 3:
-            return read(each.args[1 if holds(arguments(each)["condition"]) else 2])
-        if name in _ARITHMETIC and len(each.args) == 2 and not each.kwargs:
-            return _combine(name, read(each.args[0]), read(each.args[1]), prover)
+            return read(given[0])
+        if name == "where" and len(given) == 3:
+            return read(given[1 if holds(given[0]) else 2])
+        if name in _ARITHMETIC and len(given) == 2 and not each.kwargs:
+            return _combine(name, read(given[0]), read(given[1]), prover)
         raise Decline("it is no plain arithmetic")
 
     return read(node)
