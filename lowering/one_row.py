@@ -4,7 +4,7 @@ from torch import Tensor
 
 from ..ir.moe import Moe
 from ..ir.project import Project
-from ..kernels.launchers import Launcher, strided
+from ..kernels.launchers import PREFETCHED_BYTES, Launcher, strided
 from ..kernels.row_specs import ProjectRowSpec, RowDownSpec, RowUpSpec
 from ..kernels.specs import Schedule, padded
 from . import operands
@@ -67,7 +67,11 @@ def run_experts(op: Moe, out: Tensor, launcher: Launcher) -> None:
     programs = top_k * ceil_div(width, schedule.keys) + shared_programs
     spread = programs // shared_programs if shared_programs else 1
     spec = RowUpSpec(schedule=schedule, depth=depth, spread=spread, **expert_fields(op, True, 0, 1), **dtype)
-    launcher.launch(spec, (programs,), up)
+    # The first of the shared experts' channels can be on their way while the router runs.
+    channels = PREFETCHED_BYTES // (2 * size * out.itemsize)
+    launcher.launch(
+        spec, (programs,), up, [up[name][:channels] for name in ("shared_weight", "shared_up") if name in up]
+    )
 
     schedule = Schedule(rows=_slots(top_k), keys=1, warps=_DOWN_WARPS)
     depth = max(_THREAD_VALUES, 32 * _DOWN_WARPS * _THREAD_VALUES // schedule.rows)
