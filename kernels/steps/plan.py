@@ -121,11 +121,15 @@ def follow_line(
 
 @triton.jit
 def block_and_head(plan: Teams, number: tl.tensor) -> tuple:
-    """Where keys are per head, a few heads go through their blocks side by side."""
+    """Where keys are per head, a few heads go through their blocks side by side.
+
+    They are counted from the end, so that a smaller group comes first. At the end its long blocks would start too late.
+    """
+    number = plan.team_size - 1 - number
     first_head = number // (plan.heads_abreast * plan.blocks) * plan.heads_abreast
     abreast = tl.minimum(plan.heads_abreast, plan.team_size // plan.blocks - first_head)
     within = number - first_head * plan.blocks
-    return within // abreast, first_head + within % abreast
+    return plan.blocks - 1 - within // abreast, first_head + within % abreast
 
 
 @triton.jit
