@@ -46,6 +46,8 @@ _GLUON_PARTS = {
     "async_copy": ("language.nvidia.ampere", "async_copy"),
     "copy_rows": ("language.nvidia.ampere", "async_copy.async_load", "async_copy.async_copy_global_to_shared"),
     "copy_tile": ("language.nvidia.hopper", "tma.async_load", "tma.async_copy_global_to_shared"),
+    "store_tile": ("language.nvidia.hopper", "tma.async_store", "tma.async_copy_shared_to_global"),
+    "await_stores": ("language.nvidia.hopper", "tma.store_wait"),
     **{
         name: ("language.nvidia.hopper", name)
         for name in ("fence_async_shared", "mbarrier", "warpgroup_mma", "warpgroup_mma_init", "warpgroup_mma_wait")
