@@ -24,6 +24,24 @@ class ExpandSpec(ComputeSpec):
 
 
 @dataclass(frozen=True, kw_only=True)
+class HopperExpandSpec(ComputeSpec):
+    kernel = "expand_heads"
+    vectorised = ("content", "rope", "rope_out")
+    gluon = True
+    fills_registers = True
+
+    content: Field
+    rope: Field | None
+    paging: Paging
+    strip: int = 64  # the rows that one copy brings, which lie in one page
+
+    @property
+    def name(self) -> str:
+        return "hopper_expansion"
+
+
+@dataclass(frozen=True, kw_only=True)
 class HopperPrefillSpec(AttentionSpec):
     kernel = "prefill_attention"
     gluon = True
+    fills_registers = True

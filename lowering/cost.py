@@ -26,8 +26,10 @@ class Prices(NamedTuple):
 
 
 EQUAL = Prices(1, 1, 1, 1, 1, 1)
-# In tenths of a femtosecond, as `benchmarks/costs.py` fits them on an H200.
-MEASURED = Prices(expansion=46, expanded=32, masked=39, absorption=174, absorbed=26, gathered=25)
+# In tenths of a femtosecond, on an H200. `benchmarks/costs.py` fits them.
+MEASURED = Prices(expansion=29, expanded=29, masked=31, absorption=174, absorbed=26, gathered=25)
+# Packed weights or latents are expanded by the portable kernel, which costs so much more.
+_UNPACKING = 17
 
 
 class Widths(NamedTuple):
@@ -35,10 +37,12 @@ class Widths(NamedTuple):
     content: int
     rope: int
     value: int
+    packed: bool = False
 
     @classmethod
     def of(cls, op: Attention) -> "Widths":
-        return cls(int(op.latent_width), int(op.q.shape[-1]), int(op.rope_width), int(op.value_width))
+        packed = bool(op.weight_format) or op.cache.itemsize == 1
+        return cls(int(op.latent_width), int(op.q.shape[-1]), int(op.rope_width), int(op.value_width), packed)
 
     @property
     def projection(self) -> int:
@@ -51,7 +55,8 @@ def _causal_pairs() -> sympy.Expr:
 
 def expanded_cost(widths: Widths, prices: Prices, sparse: bool = False) -> sympy.Expr:
     attention = _causal_pairs() * (widths.content + widths.rope + widths.value)
-    return prices.expansion * KEYS * widths.projection + (prices.masked if sparse else prices.expanded) * attention
+    expansion = prices.expansion + _UNPACKING * widths.packed
+    return expansion * KEYS * widths.projection + (prices.masked if sparse else prices.expanded) * attention
 
 
 def absorbed_cost(widths: Widths, prices: Prices, sparse: bool = False) -> sympy.Expr:

@@ -13,7 +13,7 @@ from ..ir.weights import Weight
 from ..kernels.launchers import Launcher, needs_wide_offsets, strided
 from ..kernels.prefill_specs import ExpandSpec, LiveKeysSpec
 from ..kernels.specs import Schedule, padded
-from . import cost, operands, packed, plans, prefill_schedules, schedules
+from . import cost, hopper_expansion, operands, packed, plans, prefill_schedules, schedules
 from .attention_kernel import launch_attention
 from .dispatch import lowers
 from .heads import project_heads
@@ -63,22 +63,25 @@ def _expanded_bytes_per_head(op: Attention) -> int:
 
 
 def can_expand(op: Attention) -> bool:
-    """Whether one head's keys and values fit the scratch budget. A ragged batch is expanded as a whole."""
+    """Whether one head's keys and values fit the scratch budget. A ragged batch is expanded as a whole.
+
+    A batch-invariant call may exceed the budget, because its form must not depend on its size.
+    """
     sequences = 1 if op.query_start_loc is None else op.sequence_count
     # The expansion reads latents in steps, each of one type.
     is_projected = op.key_weight is not None and op.q.shape[3] > 0 and not formats.FORMATS[op.cache_format].tail
-    return is_projected and sequences * _expanded_bytes_per_head(op) <= operands.SCRATCH_BYTES
+    return is_projected and (op.batch_invariant or sequences * _expanded_bytes_per_head(op) <= operands.SCRATCH_BYTES)
 
 
 def run_expanded(launcher: Launcher, op: Attention, out: Tensor, lse: Tensor, bits: Tensor | None = None) -> None:
     """Expands the live keys for as many sequences and heads at a time as the scratch budget holds."""
     batch, tokens, heads, _ = op.q.shape
-    units = operands.SCRATCH_BYTES // _expanded_bytes_per_head(op)
+    units = max(1, operands.SCRATCH_BYTES // _expanded_bytes_per_head(op))
     for first in range(0, batch, units):
         batches = slice(first, first + units)
         piece = op if batch <= units else operands.restrict(op, batches, slice(0, tokens))
         live, claims = _live_keys(launcher, piece)
-        step = ceil_div(heads, ceil_div(heads, units // piece.sequence_count))
+        step = ceil_div(heads, ceil_div(heads, max(1, units // piece.sequence_count)))
         for head in range(0, heads, step):
             group = slice(head, head + step)
             expanded, value = _expand_heads(launcher, piece, group, live)
@@ -107,24 +110,27 @@ def _live_keys(launcher: Launcher, op: Attention) -> tuple[Tensor, Tensor]:
 def _expand_heads(launcher: Launcher, op: Attention, group: slice, live: Tensor) -> tuple[Attention, Tensor]:
     assert op.up_projections is not None
     to_keys, to_values = (weight[group] for weight in op.up_projections)
-    rope = operands.typed_rope(op.rope_cache, op.cache_format)
-    rope_copy = (
-        None
-        if rope is None
-        else op.q.new_empty((op.sequence_count, operands.expanded_rows(op.key_limit), op.rope_width))
+    rope, rows = operands.typed_rope(op.rope_cache, op.cache_format), operands.expanded_rows(op.key_limit)
+    # Head after head, so that a tile is one run of memory.
+    keys, values = (
+        op.q.new_empty((weight.shape[0], op.sequence_count, rows, weight.shape[1])) for weight in (to_keys, to_values)
     )
+    rope_copy = None if rope is None else op.q.new_empty((op.sequence_count, rows, op.rope_width))
+    if not hopper_expansion.launch_expansion(launcher, op, group, live, keys, values, rope_copy):
+        _project(launcher, op, to_keys, live, keys, rope, rope_copy)
+        _project(launcher, op, to_values, live, values)
     expanded = dataclasses.replace(
         op,
         q=op.q[:, :, group],
         q_rope=None if op.q_rope is None else op.q_rope[:, :, group],
-        latent_cache=_project(launcher, op, to_keys, live, rope, rope_copy),
+        latent_cache=keys.permute(1, 2, 0, 3)[:, : op.key_limit],
         rope_cache=None if rope_copy is None else rope_copy[:, : op.key_limit],
         cache_format=formats.PLAIN,
         block_table=None,
         mask=op.mask if op.mask is None or op.mask.shape[2] == 1 else op.mask[:, :, group],
         sinks=None if op.sinks is None else op.sinks[group],
     )
-    return expanded, _project(launcher, op, to_values, live)
+    return expanded, values.permute(1, 2, 0, 3)[:, : op.key_limit]
 
 
 def _project(
@@ -132,11 +138,11 @@ def _project(
     op: Attention,
     weight: Weight,
     live: Tensor,
+    out: Tensor,
     rope: Tensor | None = None,
     rope_copy: Tensor | None = None,
-) -> Tensor:
+) -> None:
     heads, width, latent = weight.shape
-    out = op.q.new_empty((op.sequence_count, operands.expanded_rows(op.key_limit), heads, width))
     arguments = {
         **operands.cache_arguments("content", op.cache),
         **operands.cache_arguments("rope", rope),
@@ -144,7 +150,7 @@ def _project(
         **(
             packed.weight_arguments("weight", weight, "mr") if weight.format else strided("weight", weight.codes, "mrc")
         ),
-        **strided("out", out, "mr"),
+        **strided("out", out.flatten(1, 2), "m"),
         **strided("rope_out", rope_copy, "m"),
         "live_keys": live,
         "heads": heads,
@@ -173,4 +179,3 @@ def _project(
         launcher.launch(spec, (programs,), arguments)
 
     schedules.first_that_fits(prefill_schedules.for_expansion(op.q.itemsize), launch)
-    return out[:, : op.key_limit]

@@ -1,15 +1,14 @@
 """Attention of 128 queries of one head over expanded keys and values, block after block.
 
-Two warpgroups take 64 queries each. One starts the next tile's scores and this tile's values together, and its softmax
-runs under the other's products. A third claims blocks, the longest first, and copies their queries and tiles. It runs
-ahead into the next block while this one's result is stored.
+Two warpgroups hold 64 queries each, in registers. In a step, one starts a tile's scores together with the values of the
+tile before, and its softmax runs under the other's products. The steps run on from one block into the next, so a
+block's result is stored in the first step of the next.
 """
 
 from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
     mbarrier,
@@ -17,71 +16,31 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from ..steps.arguments import Bounds, Cache, Pages, Results, Scoring, Teams
-from ..steps.plan import Member, Tiles
-from ..steps.queries import Block, QueryRows, Visible, find_rows, load_visible, quotient
-from ..steps.softmax import (
-    advance_softmax,
-    find_interior,
-    finish_softmax,
-    hide_keys,
-    hide_unselected,
-    load_selection,
-    store_peaks,
-)
+from ..steps.arguments import Bounds, Cache, Results, Scoring, Teams
+from ..steps.queries import Visible, address_of, find_rows, load_visible
+from ..steps.softmax import finish_softmax, load_selection, parts_of, store_peaks
 from .common import (
     LINES,
-    ROWS_IN_EVERY_WARP,
     UNSWIZZLED,
-    across,
     allocate_tiles,
-    arrive_together,
     await_turn,
-    copy_queries,
-    copy_tile,
     down,
     make_barriers,
     product_layout,
-    stage_result,
     store_staged,
     sync_warps,
-    take_work,
 )
-from .tickets import TICKET, read_ticket, write_ticket
+from .handover import begin_turns, end_turns, give_turn, release_seat, release_stage, wait_for_turn
+from .pairs import join_pairs, open_pairs, round_to_pairs
+from .prefill_softmax import Sums, hide_scores, no_sums, raise_maximum, rescale_moved_rows, weigh_scores
+from .prefill_supply import JOB_FIELDS, POSTED_JOBS, Desk, Job, Ring, await_job, claim_jobs, copy_head_tiles, read_job
 
 
-class Ring(NamedTuple):
-    """Each has an entry for each stage."""
+class Seated(NamedTuple):
+    """What a warpgroup holds of a job."""
 
-    tiles: gl.shared_memory_descriptor
-    rope: gl.shared_memory_descriptor
-    full: gl.shared_memory_descriptor
-    free: gl.shared_memory_descriptor
-
-
-class Desk(NamedTuple):
-    """The block in hand. The first three have an entry for each side."""
-
-    q: gl.shared_memory_descriptor
-    q_rope: gl.shared_memory_descriptor
-    staging: gl.shared_memory_descriptor
-    ticket: gl.shared_memory_descriptor
-    # Barriers.
-    seated: gl.shared_memory_descriptor  # the ticket and the queries have landed
-    vacated: gl.shared_memory_descriptor  # both sides are done with them
-    turns: gl.shared_memory_descriptor  # a side may start its products
-
-
-class Side(NamedTuple):
-    """One warpgroup's queries. A step counts the tiles of all blocks so far."""
-
-    q: gl.shared_memory_descriptor
-    q_rope: gl.shared_memory_descriptor
-    rows: QueryRows
+    queries: tuple  # as pairs
     visible: Visible
-    first_step: gl.tensor
-    tiles: Tiles
-    interior: tuple
 
 
 @gluon.jit
@@ -89,22 +48,21 @@ def prefill_attention(
     spec: gl.constexpr, scoring: Scoring, cache: Cache, bounds: Bounds, plan: Teams, results: Results,
     claims: gl.tensor,
 ) -> None:  # fmt: skip
-    q, staging = allocate_tiles(spec, [2, 64, spec.content.width]), allocate_tiles(spec, [2, 64, 64])
-    key_tiles = allocate_tiles(spec, [spec.stages, spec.keys, spec.content.width])
-    value_tiles = allocate_tiles(spec, [spec.stages, spec.keys, spec.value.width])
+    q = allocate_tiles(spec, [2, 64, spec.content.width])
     q_rope = None if spec.rope is None else allocate_tiles(spec, [2, 64, spec.rope.width])
-    rope_tiles = None if spec.rope is None else allocate_tiles(spec, [spec.stages, spec.keys, spec.rope.width])
-    keys = Ring(key_tiles, rope_tiles, make_barriers(spec.stages, 1), make_barriers(spec.stages, 2))
-    values = Ring(value_tiles, None, make_barriers(spec.stages, 1), make_barriers(spec.stages, 2))
-    ticket = gl.allocate_shared_memory(gl.int32, [8], UNSWIZZLED)
-    # Each thread arrives once its own copies of queries have landed, and one of them again after the ticket.
-    desk = Desk(q, q_rope, staging, ticket, make_barriers(1, 129), make_barriers(1, 2), make_barriers(2, 1))
+    key_tiles = allocate_tiles(spec, [2, spec.keys, spec.content.width])
+    value_tiles = allocate_tiles(spec, [2, spec.keys, spec.value.width])
+    rope_tiles = None if spec.rope is None else allocate_tiles(spec, [2, spec.keys, spec.rope.width])
+    ring = Ring(key_tiles, rope_tiles, value_tiles, make_barriers(2, 1), make_barriers(2, 1))
+    jobs = gl.allocate_shared_memory(gl.int32, [POSTED_JOBS, JOB_FIELDS], UNSWIZZLED)
+    desk = Desk(jobs, q, q_rope, make_barriers(2, 32), make_barriers(POSTED_JOBS, 1), make_barriers(1, 1))
     fence_async_shared()
     gl.warp_specialize(
         [
-            (attend_blocks, (spec, scoring, bounds, results, keys, values, desk, 0)),
-            (attend_blocks, (spec, scoring, bounds, results, keys, values, desk, 1)),
-            (claim_and_copy, (spec, scoring, cache, bounds, plan, results, claims, keys, values, desk)),
+            (attend_jobs, (spec, scoring, bounds, results, ring, desk, 0)),
+            (attend_jobs, (spec, scoring, bounds, results, ring, desk, 1)),
+            (claim_jobs, (spec, scoring, bounds, plan, results, claims, desk)),
+            (copy_head_tiles, (spec, cache, bounds, ring, desk)),
         ],
         spec.schedule.worker_warps,
         spec.schedule.worker_registers,
@@ -112,166 +70,112 @@ def prefill_attention(
 
 
 @gluon.jit
-def claim_and_copy(
-    spec: gl.constexpr, scoring: Scoring, cache: Cache, bounds: Bounds, plan: Teams, results: Results,
-    claims: gl.tensor, keys: Ring, values: Ring, desk: Desk,
-) -> None:  # fmt: skip
-    """A job is one split of one block. `claims` counts those that have been started, and is 0 before and after."""
-    job, jobs, taken, step = gl.program_id(0), plan.team_size * plan.grid_splits, 0, 0
-    while job < jobs:
-        team = quotient(job, plan.team_size)
-        member = Member(job.to(spec.index_type), team, (job - team * plan.team_size).to(spec.index_type))
-        block, tiles, _, _ = take_work(spec, plan, bounds, results, member, 0, ROWS_IN_EVERY_WARP)
-        await_turn(desk.vacated, taken, 1)
-        for side in range(2):
-            copy_queries(spec, block, scoring.q, desk.q.index(side), 64 * side)
-            if spec.rope is not None:
-                copy_queries(spec, block, scoring.q_rope, desk.q_rope.index(side), 64 * side)
-        seat_block(desk, write_ticket(spec, block, tiles, job < jobs))
-        # Keys are used, and their room is free, a step before values.
-        for tile in range(tiles.first, tiles.last + 1):
-            is_key = tile < tiles.last
-            if is_key:
-                start_head_tile(spec, cache, cache.content, block, keys, tile, step)
-                step += 1
-            if tile > tiles.first:
-                start_head_tile(spec, cache, cache.value, block, values, tile - 1, step - 1 - is_key.to(gl.int32))
-        claim = gl.atomic_add(claims, 1, sem="relaxed")
-        gl.store(claims, 0, mask=claim == jobs - 1)
-        job, taken = gl.num_programs(0) + claim, taken + 1
-    await_turn(desk.vacated, taken, 1)
-    seat_block(desk, gl.zeros([8], gl.int32, TICKET))
-
-
-@gluon.jit
-def seat_block(desk: Desk, ticket: gl.tensor) -> None:
-    async_copy.mbarrier_arrive(desk.seated.index(0), increment_count=False)
-    desk.ticket.store(ticket)
-    arrive_together(desk.seated.index(0))
-
-
-@gluon.jit
-def start_head_tile(
-    spec: gl.constexpr, cache: Cache, pages: Pages, block: Block, ring: Ring, tile: gl.tensor, step: gl.tensor
+def attend_jobs(
+    spec: gl.constexpr, scoring: Scoring, bounds: Bounds, results: Results, ring: Ring, desk: Desk, SIDE: gl.constexpr
 ) -> None:
-    WIDTH: gl.constexpr = ring.tiles.shape[2]
-    stage, row = step % spec.stages, (block.sequence * cache.content.page_rows + tile * spec.keys).to(gl.int32)
-    await_turn(ring.free, step, 1)
-    sync_warps()  # or a warp could fall a whole phase behind the one that copies
-    full = ring.full.index(stage)
-    mbarrier.expect(full, 2 * spec.keys * (WIDTH if ring.rope is None else spec.key_width))
-    copy_tile(pages.tiles, [row, block.head.to(gl.int32) * WIDTH], full, ring.tiles.index(stage))
-    if ring.rope is not None:
-        copy_tile(cache.rope.tiles, [row, 0], full, ring.rope.index(stage))
+    """The very first step multiplies values that nothing has copied, and its result is dropped."""
+    taken, step = 0, 0
+    job = await_job(spec, bounds, desk, taken)
+    if job.tiles.last > 0:
+        acc = gl.zeros([64, spec.value.width], gl.float32, product_layout(spec.value.width))
+        # Unless it has seen a wait, ptxas adds one wherever `acc` is rescaled under a running product.
+        acc = warpgroup_mma_wait(0, deps=[acc])
+        weights, sums, adds = gl.zeros([64, spec.keys], gl.int32, product_layout(spec.keys)), no_sums(spec), False
+        seated, tile, is_first = take_seat(spec, bounds, desk, job, taken, SIDE), job.tiles.first, True
+        await_turn(ring.keys_full, step)
+        begin_turns(SIDE)
+        while job.tiles.last > 0:
+            rows = find_rows(spec, job.block, 64 * SIDE + down(64, product_layout(spec.keys)))
+            words = load_selection(spec, bounds, rows, tile.to(spec.index_type) * spec.keys)
+            wait_for_turn(SIDE)
+            pending = start_scores(spec, seated, ring, step & 1)
+            mixed, operand = start_values(spec, ring, step, weights, acc, sums, adds)
+            give_turn(SIDE)
+            score = warpgroup_mma_wait(1, deps=[pending])
+            release_stage(step & 1)
+
+            score = scoring.change_scores(score, scoring.scale, scoring.softcap)
+            is_edge = (tile - job.first_interior).to(gl.uint32) >= job.interior_count.to(gl.uint32)
+            score = hide_scores(spec, bounds, rows, seated.visible, score, tile, is_edge, words)
+            new_sums = raise_maximum(spec, score, scoring.scale, sums, is_first)
+            # Without this wait's branch here, ptxas would move the wait for the product above the maximum.
+            mbarrier.wait(ring.keys_full.index(step + 1 & 1), step + 1 >> 1 & 1)
+            acc, _ = warpgroup_mma_wait(0, deps=[mixed, operand])
+            release_stage(2 + (step & 1))
+            weights, new_sums = weigh_scores(spec, score, scoring.scale, new_sums)
+
+            if is_first:
+                if taken > 0:
+                    store_side(spec, bounds, results, desk, taken - 1, acc, sums, SIDE)
+                release_seat(SIDE)
+            sums, adds, step, tile = new_sums, not is_first, step + 1, tile + 1
+            is_first = tile == job.tiles.last
+            if is_first:
+                taken += 1
+                job = await_job(spec, bounds, desk, taken)
+                seated, tile = take_seat(spec, bounds, desk, job, taken, SIDE), job.tiles.first
+        end_turns(SIDE)
+        acc, _ = warpgroup_mma_wait(0, deps=start_values(spec, ring, step, weights, acc, sums, adds))
+        store_side(spec, bounds, results, desk, taken - 1, acc, sums, SIDE)
 
 
 @gluon.jit
-def attend_blocks(
-    spec: gl.constexpr, scoring: Scoring, bounds: Bounds, results: Results, keys: Ring, values: Ring, desk: Desk,
-    SIDE: gl.constexpr,
-) -> None:  # fmt: skip
-    taken, step, turn = 0, 0, 0
-    await_turn(desk.seated, taken)
-    block, tiles, is_job = read_ticket(spec, bounds, desk.ticket.load(TICKET))
-    while is_job:
-        fence_async_shared()
-        rows = find_rows(spec, block, 64 * SIDE + down(64, product_layout(spec.keys)))
-        visible, q_rope = load_visible(bounds, block, rows), None if spec.rope is None else desk.q_rope.index(SIDE)
-        interior = find_interior(spec, bounds, rows, visible, tiles)
-        side = Side(desk.q.index(SIDE), q_rope, rows, visible, step, tiles, interior)
-        acc, row_max, row_sum, turn = attend_side(spec, scoring, bounds, keys, values, desk, side, turn, SIDE)
-        store_side(spec, results, block, tiles, acc, row_max, row_sum, desk.staging.index(SIDE), 64 * SIDE)
-        taken, step = taken + 1, step + gl.maximum(tiles.last - tiles.first, 0)
-        await_turn(desk.seated, taken)
-        block, tiles, is_job = read_ticket(spec, bounds, desk.ticket.load(TICKET))
-
-
-@gluon.jit
-def attend_side(
-    spec: gl.constexpr, scoring: Scoring, bounds: Bounds, keys: Ring, values: Ring, desk: Desk, side: Side,
-    turn: gl.tensor, SIDE: gl.constexpr,
-) -> tuple:  # fmt: skip
-    OUTPUTS: gl.constexpr = product_layout(spec.value.width)
-    OPERAND: gl.constexpr = gl.DotOperandLayout(0, OUTPUTS, 2)
-    row_max = gl.full([64], -float("inf"), gl.float32, side.rows.number.type.layout)
-    row_sum, acc = gl.zeros_like(row_max), gl.zeros([64, spec.value.width], gl.float32, OUTPUTS)
-    end = side.first_step + side.tiles.last - side.tiles.first
-    if end > side.first_step:
-        pending, words = start_scores(spec, bounds, side, keys, side.first_step)
-        score = finish_scores(spec, scoring, bounds, side, keys, desk, side.first_step, pending, words, 0)
-        probabilities, rescale, row_max = advance_softmax(spec, score, scoring.scale, row_max)
-        row_sum = row_sum * rescale + gl.sum(probabilities, 1)
-        operand = gl.convert_layout(probabilities.to(spec.element), OPERAND)
-        for step in range(side.first_step + 1, end):
-            mbarrier.wait(desk.turns.index(SIDE), (turn & 1) ^ (1 - SIDE))
-            pending, words = start_scores(spec, bounds, side, keys, step)
-            await_turn(values.full, step - 1)
-            mixed = warpgroup_mma(operand, values.tiles.index((step - 1) % spec.stages), acc, is_async=True)
-            arrive_together(desk.turns.index(1 - SIDE))
-            turn += 1
-            score = finish_scores(spec, scoring, bounds, side, keys, desk, step, pending, words, 1)
-            probabilities, rescale, row_max = advance_softmax(spec, score, scoring.scale, row_max)
-            row_sum = row_sum * rescale + gl.sum(probabilities, 1)
-            # This passes at once. Without its branch, ptxas would move the wait for the product above the softmax.
-            await_turn(values.full, step - 1)
-            acc, operand = warpgroup_mma_wait(0, deps=[mixed, operand])
-            arrive_together(values.free.index((step - 1) % spec.stages))
-            acc *= gl.convert_layout(rescale, gl.SliceLayout(1, OUTPUTS))[:, None]
-            operand = gl.convert_layout(probabilities.to(spec.element), OPERAND)
-        await_turn(values.full, end - 1)
-        acc = warpgroup_mma(operand, values.tiles.index((end - 1) % spec.stages), acc)
-        arrive_together(values.free.index((end - 1) % spec.stages))
-    else:
-        arrive_together(desk.vacated.index(0))
-    return acc, row_max, row_sum, turn
-
-
-@gluon.jit
-def start_scores(spec: gl.constexpr, bounds: Bounds, side: Side, keys: Ring, step: gl.tensor) -> tuple:
-    """The pending product, and the tile's selection."""
-    tile = side.tiles.first + step - side.first_step
-    words = load_selection(spec, bounds, side.rows, tile.to(spec.index_type) * spec.keys)
-    await_turn(keys.full, step)
-    stage, score = step % spec.stages, gl.zeros([64, spec.keys], gl.float32, product_layout(spec.keys))
-    score = warpgroup_mma(side.q, keys.tiles.index(stage).permute((1, 0)), score, use_acc=False, is_async=True)
+def take_seat(spec: gl.constexpr, bounds: Bounds, desk: Desk, job: Job, taken: gl.tensor, SIDE: gl.constexpr) -> Seated:
+    OPERAND: gl.constexpr = gl.DotOperandLayout(0, product_layout(spec.keys), 2)
+    rows = find_rows(spec, job.block, 64 * SIDE + down(64, product_layout(spec.keys)))
+    start, end, has_holes, any_holes = load_visible(bounds, job.block, rows)
+    mbarrier.wait(desk.seated.index(SIDE), taken & 1, pred=job.tiles.last > 0)
+    queries = (join_pairs(desk.q.index(SIDE).load(OPERAND)),)
     if spec.rope is not None:
-        score = warpgroup_mma(side.q_rope, keys.rope.index(stage).permute((1, 0)), score, is_async=True)
-    return score, words
+        queries += (join_pairs(desk.q_rope.index(SIDE).load(OPERAND)),)
+    return Seated(queries, Visible(start, gl.minimum(end, job.tiles.high), has_holes, any_holes))
 
 
 @gluon.jit
-def finish_scores(
-    spec: gl.constexpr, scoring: Scoring, bounds: Bounds, side: Side, keys: Ring, desk: Desk, step: gl.tensor,
-    pending: gl.tensor, words: gl.tuple, LATER_PRODUCTS: gl.constexpr,
-) -> gl.tensor:  # fmt: skip
-    tile = side.tiles.first + step - side.first_step
-    score = warpgroup_mma_wait(LATER_PRODUCTS, deps=[pending])
-    arrive_together(keys.free.index(step % spec.stages))
-    mbarrier.arrive(desk.vacated.index(0), pred=tile == side.tiles.last - 1)
-    score = scoring.change_scores(score, scoring.scale, scoring.softcap)
-    first_interior, interior_count = side.interior
-    first_key, lane = tile.to(spec.index_type) * spec.keys, across(spec.keys, product_layout(spec.keys))
-    if (tile < first_interior) | (tile >= first_interior + interior_count):
-        score = hide_keys(spec, bounds, side.rows, side.visible, score, first_key + lane)
-    return score if bounds.bits.base is None else hide_unselected(score, words, first_key, lane)
+def start_scores(spec: gl.constexpr, seated: Seated, ring: Ring, stage: gl.tensor) -> gl.tensor:
+    score, tiles = gl.zeros([64, spec.keys], gl.float32, product_layout(spec.keys)), (ring.key_tiles, ring.rope_tiles)
+    for part in gl.static_range(len(seated.queries)):
+        queries, keys = open_pairs(seated.queries[part], spec.element), tiles[part].index(stage).permute((1, 0))
+        score = warpgroup_mma(queries, keys, score, use_acc=part > 0, is_async=True)
+    return score
+
+
+@gluon.jit
+def start_values(
+    spec: gl.constexpr, ring: Ring, step: gl.tensor, weights: gl.tensor, acc: gl.tensor, sums: Sums, adds: gl.tensor
+) -> tuple:
+    """The pending product, and the operand that it goes on reading."""
+    # Here it takes no time, since a warp would only wait for room in the queue of products.
+    acc = rescale_moved_rows(acc, sums.rescale)
+    mbarrier.wait(ring.values_full.index(step & 1), step >> 1 & 1)
+    operand = gl.convert_layout(open_pairs(weights, spec.element), gl.DotOperandLayout(0, acc.type.layout, 2))
+    return warpgroup_mma(operand, ring.value_tiles.index(step & 1), acc, use_acc=adds, is_async=True), operand
 
 
 @gluon.jit
 def store_side(
-    spec: gl.constexpr, results: Results, block: Block, tiles: Tiles, acc: gl.tensor, row_max: gl.tensor,
-    row_sum: gl.tensor, staging: gl.shared_memory_descriptor, FIRST_ROW: gl.constexpr,
+    spec: gl.constexpr, bounds: Bounds, results: Results, desk: Desk, number: gl.tensor, acc: gl.tensor, sums: Sums,
+    SIDE: gl.constexpr,
 ) -> None:  # fmt: skip
-    """Shared memory has room for 64 columns at a time."""
-    OUTPUTS: gl.constexpr = acc.type.layout
-    rows = find_rows(spec, block, FIRST_ROW + down(64, product_layout(spec.keys)))
-    factor = gl.convert_layout(finish_softmax(spec, results, rows, tiles, row_max, row_sum), gl.SliceLayout(1, OUTPUTS))
-    if not tiles.whole:
-        rows_of_acc = find_rows(spec, block, FIRST_ROW + down(64, OUTPUTS))
-        factor = store_peaks(spec, results, rows_of_acc, tiles, gl.max(gl.abs(acc), 1), factor)
-    result, lines = acc * factor[:, None], find_rows(spec, block, FIRST_ROW + down(64, LINES))
-    pieces = (result,) if spec.value.width == 64 else result.reshape(64, 2, 64).permute(0, 2, 1).split()
-    unseen = gl.convert_layout(row_sum, lines.number.type.layout) == 0
-    for number in gl.static_range(len(pieces)):
-        sync_warps()
-        targets = stage_result(spec, results, lines, tiles, pieces[number], staging)
-        store_staged(staging, lines, targets, unseen, 64 * number)
+    BY_ROW: gl.constexpr = gl.SliceLayout(1, acc.type.layout)
+    sync_warps()  # all have taken their queries, whose room the result takes
+    block, tiles, _, _ = read_job(spec, bounds, desk, number)
+    rows = find_rows(spec, block, 64 * SIDE + gl.arange(0, 64, BY_ROW))
+    row_max, row_sum = gl.convert_layout(sums.row_max, BY_ROW), gl.convert_layout(gl.sum(sums.row_sums, 1), BY_ROW)
+    factor = finish_softmax(spec, results, rows, tiles, row_max, row_sum)
+    if tiles.whole:
+        pairs = round_to_pairs(acc * factor[:, None], spec.element)
+        first_line = address_of(results.out, find_rows(spec, block, 64 * SIDE)).to(gl.pointer_type(gl.int32))
+        by_line = (results.out.by_token // 2).to(spec.index_type)
+    else:
+        factor = store_peaks(spec, results, rows, tiles, gl.max(gl.abs(acc), 1), factor)
+        pairs = round_to_pairs(acc * factor[:, None], gl.float16)
+        part = parts_of(spec, results, find_rows(spec, block, 64 * SIDE), tiles)
+        first_line = (results.partial + part * spec.value.width).to(gl.pointer_type(gl.int32))
+        by_line = (results.part_stride * (spec.value.width // 2)).to(spec.index_type)
+    # A row that saw no key may have gathered NaN.
+    result = open_pairs(gl.where((row_sum == 0)[:, None], 0, pairs), spec.element)
+    desk.q.index(SIDE).store(result)
+    sync_warps()
+    lines, targets = find_rows(spec, block, 64 * SIDE + down(64, LINES)), first_line + down(64, LINES) * by_line
+    store_staged(desk.q.index(SIDE), lines, gl.multiple_of(targets, 16), None)

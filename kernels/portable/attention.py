@@ -197,8 +197,8 @@ def store_accumulator(
 
 @triton.jit
 def copy_expanded(cache: Cache, pages: Pages, block: Block, key: tl.tensor, BY_HEAD: tl.constexpr) -> tl.tensor:
-    row = block.sequence * cache.content.page_rows + key
-    return pages.tiles.load([row.to(tl.int32), block.head.to(tl.int32) * BY_HEAD])
+    row = block.sequence * cache.content.page_rows + key + (block.head * (pages.by_head // BY_HEAD) if BY_HEAD else 0)
+    return pages.tiles.load([row.to(tl.int32), 0])
 
 
 @triton.jit

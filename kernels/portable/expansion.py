@@ -85,8 +85,9 @@ def expand_latent(
                 acc = tl.dot(latent, tl.trans(matrix), acc, input_precision=spec.precision)
         if weight.factor.base is not None:
             acc *= tl.load(weight.factor.base + head * weight.factor.by_matrix)[None, :]
-        out_row = out.base + sequence * out.by_matrix + key * out.by_row
-        tl.store(out_row[:, None] + column[None, :], acc.to(spec.element), mask=(column < columns)[None, :])
+        out_row = out.base + (sequence * key_blocks * spec.keys + key) * spec.width
+        out_column = column // spec.width * out.by_matrix + channel
+        tl.store(out_row[:, None] + out_column[None, :], acc.to(spec.element), mask=(column < columns)[None, :])
         if spec.rope is not None and column_block == 0:
             place = columns_of(spec, spec.rope)
             rope = as_operand(spec, load_field(spec.rope, cache.rope, places, place))

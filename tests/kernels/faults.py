@@ -76,9 +76,9 @@ HOPPER = {
         "portable/merge.py", "(first_column >= spec.width // 2)", "(first_column > spec.width // 2)", _HOPPER
     ),
     "prefill-reads-the-first-values-again": Fault(
-        "hopper/prefill.py",
-        "block, values, tile - 1,",
-        "block, values, tile - 1 - 2 * (tile == 3).to(gl.int32),",
+        "hopper/prefill_supply.py",
+        "step + 1, row",
+        "step + 1, row - 2 * spec.keys * (tile == 2).to(gl.int32)",
         f"{_RAMPS}[prefill, no split]",
     ),
 }
