@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from latentc.ir import IndexerTopk
+from latentc.ir import IndexerTopk, MlaAttention
 from latentc.ir.reader import Reader
 from latentc.lowering.operands import restrict
 
@@ -67,6 +67,10 @@ def measure(make: Callable[[], workloads.Workload], invariant: bool = False) -> 
         op = dataclasses.replace(workload.op, batch_invariant=True)
         checker.verified_error(run(op))
         graphs["invariant_us"] = timing.capture(lambda: run(op))
+        if isinstance(op, MlaAttention) and op.key_weight is not None:
+            expanded = dataclasses.replace(op, form="expanded")
+            checker.verified_error(run(expanded))
+            graphs["invariant_expanded_us"] = timing.capture(lambda: run(expanded))
     # A graph does not keep the tensors that it reads, so each call is kept, and they with it.
     calls, errors, absent = {}, {}, {}
     for peer_name, prepare in workload.peers.items():
@@ -102,6 +106,7 @@ def describe(name: str, result: dict[str, Any]) -> str:
     line += f", {result['share_of_ceiling']:4.0%} of ceiling" if "share_of_ceiling" in result else ""
     line += f", error {result['error_to_float64']:.1e}"
     line += f", batch-invariant {result['invariant_us']:.1f} us" if "invariant_us" in result else ""
+    line += f" ({result['invariant_expanded_us']:.1f} us expanded)" if "invariant_expanded_us" in result else ""
     if "peer_us" in result:
         line += "".join(f"; {peer} {microseconds:.1f} us" for peer, microseconds in result["peers_us"].items())
         line += f"; {result['peer_us'] / result['us']:.2f}x the fastest"

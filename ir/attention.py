@@ -144,8 +144,6 @@ class Attention(Reader):
             raise ValueError(f"softcap is {self.softcap}; it must be positive")
         if self.form == "expanded" and self.key_weight is None:
             raise ValueError("the expanded form needs key_weight and value_weight")
-        if self.form == "expanded" and self.batch_invariant:
-            raise ValueError("a batch-invariant call takes the absorbed form")
 
     def empty_outputs(self) -> tuple[Tensor, Tensor]:
         rows = self.q.shape[:3]

@@ -12,7 +12,7 @@ from ..ir.attention import Attention
 from ..kernels.launchers import Arguments, BuildFailure, Launcher, TooLarge, needs_wide_offsets, strided
 from ..kernels.specs import AttentionSpec, MergeSpec, Paging, Schedule, padded
 from ..kernels.steps.plan import SHARE_FIELDS
-from . import hopper, operands, plans, schedules
+from . import hopper, operands, plans, prefill_schedules, schedules
 from .score_changes import score_change
 
 _MERGING_PROGRAMS_PER_MULTIPROCESSOR = 4
@@ -32,7 +32,7 @@ def launch_attention(
     """`op.q` meets the cache's rows as they are; any projection is the caller's.
 
     With `value`, keys and values are per head. With `slots`, the block table lists one slot a key.
-    With `bits`, only keys whose bit is set are visible. `claims`, a counter at 0, says that `expand_latent` wrote
+    With `bits`, only keys whose bit is set are visible. `claims`, a counter at 0, says that an expansion wrote
     the cache. An `lse` with a fourth axis also takes the largest score.
     """
     lse, maximum = (lse, None) if lse.ndim == 3 else lse.unbind(3)
@@ -72,7 +72,7 @@ def launch_attention(
             visibility=visibility,
             late_scale=late_scale,
             hooks=(change,),
-            invariant=op.batch_invariant,
+            invariant=op.batch_invariant and claims is None,
             warpgroups=launcher.target.arch == 90 and schedule.rows >= 64 and op.q.itemsize == 2,
         )
         plan = plans.plan_for(op, spec, key_limit, launcher.target.multiprocessors)
@@ -93,6 +93,7 @@ def launch_attention(
         best = dataclasses.replace(best, interior_loop=False) if slots else best
     else:
         best = schedules.GATHER_PER_HEAD if slots else schedules.PREFILL
+        best = prefill_schedules.in_order(best) if op.batch_invariant else best
     key_width = padded(width) + (0 if rope is None else padded(rope.shape[-1]))
     row_width = key_width + (0 if value is None else padded(value.shape[-1]))
     candidates = schedules.for_attention(best, launcher.target, key_width, row_width, out.shape[-1], op.q.itemsize)

@@ -57,7 +57,9 @@ def plan_for(op: Attention, spec: AttentionSpec, key_limit: int, multiprocessors
         return SplitPlan(blocks, team_size, teams=teams, overhead=restart * (teams < 4 * op.sequence_count))
     # Enough heads that long blocks start two waves before the end, and so few that their keys stay in the L2 cache.
     abreast = min(programs // blocks, ceil_div(2 * multiprocessors * op.sequence_count, blocks))
-    return SplitPlan(blocks, programs, split_count(programs, tiles, multiprocessors), heads_abreast=abreast)
+    # A batch-invariant call that comes this far is in expanded form, and sums each row's keys in one go.
+    splits = 1 if op.batch_invariant else split_count(programs, tiles, multiprocessors)
+    return SplitPlan(blocks, programs, splits, heads_abreast=abreast)
 
 
 def fixed_split_count(key_limit: int) -> int:

@@ -7,6 +7,9 @@ import torch
 import transformers
 
 from latentc.ir import MlaAttention, Moe
+from latentc.kernels.launchers import RecordingLauncher
+from latentc.kernels.targets import TARGETS
+from latentc.lowering import operands, run_with
 from latentc.lowering.operands import restrict
 from latentc.testing import Rewritten
 from tests import families
@@ -20,6 +23,10 @@ CASES = {
     "sparse": dict(selected=200, projected=(32, 24), queries=2),
     "sparse per head": dict(selected=200, per_head=(48, 24), heads=2),
     "DeepSeek's widths": dict(latent=512, rope=64, heads=64, page_size=64, scale=0.07, projected=(128, 128)),
+}
+EXPANDED = {
+    "left padding": dict(projected=(32, 24), heads=2, queries=130, lengths=(330, 140), left_pad=70, sinks=True),
+    "DeepSeek's widths": CASES["DeepSeek's widths"] | dict(heads=2, queries=300, lengths=(1500, 300)),
 }
 
 
@@ -69,10 +76,30 @@ def test_moe(kernels):
     assert torch.equal(kernels(op)[:1].cpu(), kernels(dataclasses.replace(op, **per_token)).cpu())
 
 
-def test_the_expanded_form_is_refused(runner):
-    op, _ = attention_case(projected=(32, 24), form="expanded", oracle=False)
-    with pytest.raises(ValueError, match="takes the absorbed form"):
-        runner(dataclasses.replace(op, batch_invariant=True))
+@pytest.mark.parametrize("name", EXPANDED)
+@pytest.mark.quick("reference", "interpret-left padding")
+def test_the_expanded_form(kernels, name, monkeypatch):
+    if "latent" in EXPANDED[name] and kernels.kernels == "interpret":
+        pytest.skip("only a card has other schedules at these widths")
+    op, want = attention_case(dtype=torch.bfloat16, form="expanded", **EXPANDED[name])
+    op = dataclasses.replace(op, batch_invariant=True)
+    together = kernels(op)
+    assert_attention(together, want, torch.bfloat16)
+    # Nor may the form depend on whether a call fits the budget.
+    monkeypatch.setattr(operands, "SCRATCH_BYTES", 1)
+    for tokens in (slice(0, 1), slice(5, 70), slice(129, 130)):
+        alone = kernels(restrict(op, slice(0, 1), tokens))
+        assert all(torch.equal(a[:1, tokens], b) for a, b in zip(together, alone, strict=True))
+
+
+@pytest.mark.parametrize("form", ["auto", "expanded"])
+def test_a_prefill_and_a_decode_step_take_the_same_kernels(form):
+    op, _ = attention_case(**EXPANDED["DeepSeek's widths"], dtype=torch.bfloat16, form=form, oracle=False)
+    op, recorders = dataclasses.replace(op, batch_invariant=True), [RecordingLauncher(TARGETS[90]) for _ in range(2)]
+    run_with(op, recorders[0])
+    run_with(first_query(op), recorders[1])
+    prefill, step = ([launch.kernel.identifier for launch in recorder.launches] for recorder in recorders)
+    assert prefill == step
 
 
 @pytest.mark.slow
