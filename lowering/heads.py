@@ -8,7 +8,7 @@ from ..ir.weights import Weight
 from ..kernels.launchers import Launcher, needs_wide_offsets, strided
 from ..kernels.product_specs import PackedHeadsSpec, ProjectHeadsSpec
 from ..kernels.specs import padded
-from . import operands, packed, packed_schedules, schedules
+from . import hopper_heads, operands, packed, packed_schedules, schedules
 from .dispatch import lowers
 from .packed_schedules import Tile
 from .schedules import ceil_div
@@ -51,6 +51,8 @@ def project_heads(
 
     arguments |= strided("source", source if source.stride(2) == 1 else source.contiguous(), "mr")
     arguments |= packed.weight_arguments("weight", weight, "mr")
+    if not invariant and hopper_heads.launch_heads(launcher, source, weight, out, transposed, arguments):
+        return
 
     packing = packed.packing_of(weight)
 

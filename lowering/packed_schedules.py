@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..ir.weights import ROW_GROUP
-from ..kernels.specs import Schedule, padded
+from ..kernels.specs import Schedule, WeightLayout, padded
 
 
 class Tile(NamedTuple):
@@ -37,6 +37,8 @@ FOUR_BIT = {
 }
 # One token's experts make too few programs to fill the card with two warps each. For gate and up, then for down.
 FOUR_BIT_ONE_TOKEN = Tile(8, 32, 256, 4, 4, 3), Tile(8, 16, 256, 2, 2, 3)
+# For experts whose scales span a step of 128. The shorter tile wins until half of them need it twice.
+DEEP_EXPERTS = Tile(64, 128, 128, 1, 4, 3), Tile(128, 64, 128, 1, 4, 3)
 FP8_PRODUCTS = Tile(128, 128, ROW_GROUP, 1, 8, 4)
 # A launch that starts early finds the card unevenly busy. This tile is too large for one multiprocessor to get three.
 TWO_AT_A_TIME = EIGHT_BIT[8]._replace(stages=5)
@@ -55,6 +57,16 @@ def tile_for(rows: int, code: str, itemsize: int, fp8_rows: bool) -> Tile:
         return FLOAT32
     table = EIGHT_BIT if code == "e4m3" else FOUR_BIT
     return table[min((most for most in table if rows <= most), default=max(table))]
+
+
+def experts_tile_for(rows: int, packing: WeightLayout, itemsize: int, fp8_rows: bool) -> Tile:
+    """`rows` is twice the mean."""
+    tile = tile_for(rows, packing.code, itemsize, fp8_rows)
+    return (
+        DEEP_EXPERTS[rows >= 128]
+        if tile == EIGHT_BIT[128] and packing.code == "e4m3" and packing.group >= 128
+        else tile
+    )
 
 
 def heads_tile_for(rows: int, code: str, itemsize: int, transposed: bool) -> Tile:
