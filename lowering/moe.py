@@ -28,7 +28,9 @@ def lower_moe(op: Moe, launcher: Launcher) -> Tensor:
     _, width, size = op.routed[0].shape
     bytes_per_token = (top_k * (width + size) + shared_width_of(op) + size) * out.element_size()
     # Each piece reads all the experts again, so large ones are worth more scratch.
-    budget = max(operands.SCRATCH_BYTES, op.routed[0].codes.nbytes // _GATE_BYTES_PER_SCRATCH_BYTE)
+    # Products in e4m3 take twice the rows to hide that.
+    gate_bytes = op.routed[0].codes.nbytes * (2 if op.products == "fp8" else 1)
+    budget = max(operands.SCRATCH_BYTES, gate_bytes // _GATE_BYTES_PER_SCRATCH_BYTE)
     pieces = ceil_div(tokens, max(1, budget // bytes_per_token))
     if pieces == 1:
         _run(op, out, launcher)

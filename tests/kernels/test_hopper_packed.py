@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 import torch
 
+from benchmarks import packed_weights
 from latentc.ir import ProjectHeads
 from latentc.kernels.launchers import CrossCompiler
 from latentc.kernels.targets import TARGETS
@@ -104,6 +105,13 @@ def test_64_bit_offsets(on_hopper, monkeypatch):
 def test_wide_products_of_tens_of_rows_an_expert(tokens):
     op, plain = layer(tokens=tokens, top_k=2, products="wide")
     assert_near(Runner("triton")(op).cpu(), moe_oracle(plain), op.hidden.dtype)
+
+
+@pytest.mark.parametrize(("products", "pieces"), [("fp8", 1), ("wide", 2)])
+def test_e4m3_products_get_the_scratch_of_16_bit_weights(products, pieces):
+    with torch.device("meta"):
+        op = dataclasses.replace(packed_weights.layer("fp8_block", 16384), products=products)
+    assert kernels_for(op).count("sum_experts") == pieces
 
 
 @pytest.fixture
