@@ -50,10 +50,8 @@ class Kernel:
         namespace["__name__"] = "latentc_generated"
         exec(compile(text, filename, "exec"), namespace)
         function = namespace[self.spec.name]
-        least = self.spec.least_assembler if self.spec.fills_registers else None
-        return (
-            triton_internals.reassembled(function, least) if least is not None or self.spec.hints_copies else function
-        )
+        older = self.spec.fills_registers
+        return triton_internals.reassembled(function, older) if older or self.spec.hints_copies else function
 
     @functools.cached_property
     def options(self) -> dict[str, Any]:

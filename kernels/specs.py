@@ -103,7 +103,6 @@ class Spec:
     asserts: ClassVar[bool] = False
     gluon: ClassVar[bool] = False
     fills_registers: ClassVar[bool] = False  # so that its speed depends on the assembler
-    least_assembler: ClassVar[tuple[int, ...]] = ()  # with `fills_registers`, the first release of ptxas that suits it
     hints_copies: ClassVar[bool] = False  # gives its bulk copies a cache policy
     contracts: ClassVar[bool] = True  # whether a product and a sum may become one instruction, with one rounding
     waits_itself: ClassVar[bool] = False  # for the launch before it, and releases the next, so the entry does neither

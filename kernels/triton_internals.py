@@ -117,12 +117,12 @@ def cross_compile(function: Any, arch: int, arguments: dict[str, Any], options: 
     return build(source_class(function, signature, constants, attributes), target, vars(parsed))
 
 
-def reassembled(function: Any, least: tuple[int, ...] | None) -> Any:
-    """Gives bulk copies their policies. With `least`, takes the oldest of Triton's assemblers from that release on.
+def reassembled(function: Any, older: bool) -> Any:
+    """Gives bulk copies their policies. With `older`, takes the assembler that Triton keeps for cards before sm_90.
 
     Triton 3.9 moves sm_90 to ptxas 13.4, which spills in loops that older releases fit into their registers.
     """
-    build = functools.partial(_compile_and_reassemble, least)
+    build = functools.partial(_compile_and_reassemble, older)
 
     def bind() -> Any:
         made = function.create_binder()
@@ -133,27 +133,12 @@ def reassembled(function: Any, least: tuple[int, ...] | None) -> Any:
     return function
 
 
-def _release(version: str) -> tuple[int, ...]:
-    return tuple(map(int, version.split(".")[:2]))
-
-
-def _compile_and_reassemble(
-    least: tuple[int, ...] | None, source: Any, target: Any, options: dict[str, Any], **rest: Any
-) -> Any:
-    own, releases = nvidia.get_ptxas(target.arch), {}
-    # The driver may not load what a newer major release has assembled.
-    major = max(_release(own.version)[0], _release(torch.version.cuda or "0")[0])
-    for arch in (80, 100):
-        with contextlib.suppress(RuntimeError):
-            if (
-                least is not None
-                and least <= (release := _release(nvidia.get_ptxas(arch).version))
-                and release[0] <= major
-            ):
-                releases[arch] = release
-    arch = min(releases, key=releases.__getitem__, default=target.arch)
+def _compile_and_reassemble(older: bool, source: Any, target: Any, options: dict[str, Any], **rest: Any) -> Any:
+    arch, own = target.arch, nvidia.get_ptxas(target.arch)
+    with contextlib.suppress(RuntimeError):
+        arch = 80 if older and nvidia.get_ptxas(80).path != own.path else arch
     if (chosen := nvidia.get_ptxas(arch)).path != own.path:
-        options = options | {"ptx_version": nvidia.ptx_get_version(min(own.version, chosen.version, key=_release))}
+        options = options | {"ptx_version": nvidia.ptx_get_version(chosen.version)}
     binary = triton.compile(source, target, options, **rest)
     if (ptx := _with_copy_policies(binary.asm["ptx"])) == binary.asm["ptx"] and chosen.path == own.path:
         return binary
