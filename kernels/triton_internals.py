@@ -96,6 +96,15 @@ def tile_descriptor(
     return TensorDescriptor(base, list(shape), [row_stride, 1], list(tile), layout)
 
 
+def pages_descriptor(pages: torch.Tensor, rows: int) -> Any:
+    """Describes `[pages, page size, width]` to the TMA unit, which copies 128 bytes of that many rows at a time."""
+    from triton.experimental.gluon.language import NVMMASharedLayout
+    from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+    layout = NVMMASharedLayout(128, 8 * pages.itemsize, rank=3)
+    return TensorDescriptor(pages, list(pages.shape), list(pages.stride()), [1, rows, 128 // pages.itemsize], layout)
+
+
 def with_base(descriptor: Any, base: torch.Tensor | None) -> Any:
     """A copy, without the checks that the original has passed."""
     copy = object.__new__(type(descriptor))
