@@ -1,19 +1,19 @@
 """Lowers `indexer_topk`: scores into scratch, then their selection."""
 
-import contextlib
 import dataclasses
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..ir import formats
 from ..ir.indexer import IndexerTopk
-from ..kernels.indexer_specs import BandSpec, BracketSpec, HopperScoresSpec, ScoresSpec, TopkSpec, WinnersSpec
-from ..kernels.launchers import BuildFailure, Launcher, TooLarge, needs_wide_offsets, strided
+from ..kernels.indexer_specs import BandSpec, BracketSpec, ScoresSpec, TopkSpec, WinnersSpec
+from ..kernels.launchers import Launcher, needs_wide_offsets, strided
 from ..kernels.portable.spread_topk import BAND_ROOM, TALLY_FIELDS
 from ..kernels.specs import Schedule
+from . import indexer_hopper, operands
 from . import indexer_schedules as schedules
-from . import operands
 from .dispatch import lowers
 from .schedules import ceil_div, first_that_fits
 
@@ -22,7 +22,7 @@ _MOST_SPREAD_ROWS = 8
 _WRITERS_PER_MULTIPROCESSOR = 2
 _ROW_ALIGNMENT = 256  # a multiple of every tile of keys
 # The scoring programs wanted for each multiprocessor, and the fewest tiles that are worth starting one.
-_STEP_SPLITS, _PORTABLE_SPLITS, _HOPPER_SPLITS = (4, 4), (32, 4), (16, 32)
+_STEP_SPLITS, _PREFILL_SPLITS = (4, 4), (32, 4)
 
 
 @lowers(IndexerTopk)
@@ -38,7 +38,9 @@ def lower_indexer_topk(op: IndexerTopk, launcher: Launcher) -> tuple[Tensor, Ten
     for piece, outputs in operands.within_budget(op, 4 * max(width, band), scores, indices):
         scratch = scores.new_empty((piece.q.shape[0] * piece.q.shape[1], width))
         _score(launcher, piece, scratch)
-        select(launcher, piece, scratch, *(output.flatten(0, 1) for output in outputs))
+        best = [output.flatten(0, 1) for output in outputs]
+        if not indexer_hopper.select(launcher, piece, scratch, *best):
+            select(launcher, piece, scratch, *best)
         del scratch  # before the next piece asks for its own
     return scores, indices
 
@@ -72,28 +74,24 @@ def _score(launcher: Launcher, op: IndexerTopk, scratch: Tensor) -> None:
         **operands.visibility_arguments(unmasked, op.key_limit),
         **strided("scores", scratch, "r"),
     }
+    fields: dict[str, Any] = {
+        "wide": needs_wide_offsets(arguments),
+        **({"dtype": "float8e4nv"} if dtype == formats.FP8 else operands.precision(dtype)),
+        "native_fp8": launcher.target.has_fp8,
+        "heads": op.q.shape[2],
+        "content": operands.field_of(op.cache, op.q.shape[3], op.cache_format),
+    }
 
-    def launch(schedule: Schedule, kind: type[ScoresSpec] = ScoresSpec) -> None:
-        spec = kind(
-            schedule=schedule,
-            wide=needs_wide_offsets(arguments),
-            **({"dtype": "float8e4nv"} if dtype == formats.FP8 else operands.precision(dtype)),
-            native_fp8=launcher.target.has_fp8,
-            heads=op.q.shape[2],
-            content=operands.field_of(op.cache, op.q.shape[3], op.cache_format),
-            paging=operands.paging_of(op, schedule.keys),
-        )
+    def launch(schedule: Schedule) -> None:
+        spec = ScoresSpec(schedule=schedule, paging=operands.paging_of(op, schedule.keys), **fields)
         blocks = operands.block_count(op, 1, schedule.rows)
-        programs, least_tiles = (
-            _HOPPER_SPLITS if spec.gluon else _PORTABLE_SPLITS if schedule.rows > 1 else _STEP_SPLITS
-        )
+        programs, least_tiles = _PREFILL_SPLITS if schedule.rows > 1 else _STEP_SPLITS
         most = op.key_limit // (least_tiles * schedule.keys)
         splits = max(1, min(programs * launcher.target.multiprocessors // blocks, most))
         launcher.launch(spec, (blocks, splits), arguments | {"blocks": blocks, "splits": splits})
 
-    if special := schedules.for_hopper_scores(launcher.target, op, dtype):
-        with contextlib.suppress(TooLarge, BuildFailure):
-            return launch(special, HopperScoresSpec)
+    if indexer_hopper.score(launcher, op, dtype, arguments, fields):
+        return
     queries = 1 if op.batch_invariant else min(2, op.q.shape[1])
     first_that_fits(schedules.for_scores(queries, op.q.shape[2], dtype.itemsize), launch)
 

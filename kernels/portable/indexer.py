@@ -15,8 +15,22 @@ from ..steps.paging import (
     scale_addresses,
 )
 from ..steps.queries import QueryRows, Visible, address_of, find_queries, find_span, load_rows, load_visible
-from ..steps.scores import share_of_tiles, sum_heads
 from ..steps.selection import apply_bounds, break_ties, find_threshold, load_padded, nth_set_bit, with_flags
+
+
+@triton.jit
+def share_of_tiles(spec: tl.constexpr, low: tl.tensor, high: tl.tensor, splits: tl.tensor) -> tuple:
+    """This program's tiles [first, last) of the keys [low, high)."""
+    each = tl.cdiv(tl.maximum(tl.cdiv(high, spec.keys) - low // spec.keys, 0), splits)
+    first = low // spec.keys + tl.program_id(1) * each
+    return first, tl.minimum(first + each, tl.cdiv(high, spec.keys))
+
+
+@triton.jit
+def sum_heads(spec: tl.constexpr, product: tl.tensor, weight: tl.tensor) -> tl.tensor:
+    """From `[keys, queries * heads]` to `[keys, queries]`."""
+    weighted = tl.maximum(product, 0.0, propagate_nan=tl.PropagateNan.ALL) * weight[None, :]
+    return tl.sum(weighted.reshape(spec.keys, weight.shape[0] // spec.padded_heads, spec.padded_heads), 2)
 
 
 @triton.jit

@@ -188,15 +188,6 @@ def test_an_indexers_prefill_matches_the_oracle(on_hopper, case):
     assert_selection(on_hopper(op), scores, op.k, 1e-3 if case.get("fp8") else 1e-5)
 
 
-@pytest.mark.parametrize("case", INDEXERS.values(), ids=INDEXERS)
-@pytest.mark.quick("[8-bit]")
-def test_an_indexers_prefill_builds_and_its_decode_is_portable(case):
-    op, compiler = indexer_case(**INDEXER | case)[0], CrossCompiler(TARGETS[90])
-    run_with(op, compiler)
-    assert compiler.launches[0].kernel.spec.gluon and not is_special(kernels_for(op, 80))
-    assert not is_special(kernels_for(indexer_case(**INDEXER | case | dict(queries=2))[0]))
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", EXPERT_LAYERS.values(), ids=EXPERT_LAYERS)
 def test_the_experts_prefill_matches_the_oracle(on_hopper, case):

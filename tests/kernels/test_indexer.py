@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from latentc.ir import IndexerTopk
 from latentc.kernels.specs import Schedule
-from latentc.lowering import indexer, indexer_schedules, operands
+from latentc.lowering import indexer, indexer_hopper, indexer_schedules, operands
 from tests.cases import assert_selection, indexer_case
 
 BF16 = torch.bfloat16
@@ -57,6 +57,7 @@ def by_sorting(row, k):
 @pytest.fixture(params=["spread", "in rounds"])
 def either_way(request, monkeypatch):
     monkeypatch.setattr(indexer, "_spreads", lambda op: request.param == "spread")
+    monkeypatch.setattr(indexer_hopper, "select", lambda *_: False)
 
 
 @pytest.fixture
