@@ -178,6 +178,8 @@ class HopperLatentSpec(AttentionSpec):
     kernel = "latent_attention"
     gluon = True
     fills_registers = True
+    waits_itself = True
+    hints_copies = True
 
     query_pieces: tuple[QueryPiece, ...] = field(repr=False)  # held in registers; the rest stays in shared memory
 
@@ -189,6 +191,8 @@ class HopperLatentSpec(AttentionSpec):
 class HopperFewRowsSpec(AttentionSpec):
     kernel = "few_rows_attention"
     gluon = True
+    waits_itself = True
+    hints_copies = True
 
     @property
     def name(self) -> str:
@@ -207,6 +211,17 @@ class MergeSpec(Spec):
     biased: bool
 
     half = property(lambda self: padded(self.width) // 2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HopperMergeSpec(MergeSpec):
+    kernel = "merge_in_lanes"
+    gluon = True
+    waits_itself = True
+
+    @property
+    def name(self) -> str:
+        return "hopper_merge_splits"
 
 
 @dataclass(frozen=True, kw_only=True)

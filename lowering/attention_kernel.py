@@ -10,7 +10,16 @@ from torch import Tensor
 from ..ir import formats
 from ..ir.attention import Attention
 from ..kernels.launchers import Arguments, BuildFailure, Launcher, TooLarge, needs_wide_offsets, strided
-from ..kernels.specs import AttentionSpec, MergeSpec, Paging, Schedule, padded
+from ..kernels.specs import (
+    AttentionSpec,
+    HopperFewRowsSpec,
+    HopperLatentSpec,
+    HopperMergeSpec,
+    MergeSpec,
+    Paging,
+    Schedule,
+    padded,
+)
 from ..kernels.steps.plan import SHARE_FIELDS
 from . import hopper, operands, plans, prefill_schedules, schedules
 from .score_changes import score_change
@@ -83,8 +92,9 @@ def launch_attention(
         launcher.launch(spec, (min(plan.programs, resident),), everything)
         _merge(launcher, spec, plan, results | partials | {"tokens": tokens})
 
-    # The Hopper schedules pass their output through a buffer of the queries' type.
-    for special in hopper.choices(launcher.target, op, rope, value, slots, claims) if out.dtype == op.q.dtype else ():
+    # The Hopper prefill passes its output through a buffer of the queries' type.
+    suits = out.dtype == op.q.dtype or (value is None and out.dtype == torch.float32)
+    for special in hopper.choices(launcher.target, op, rope, value, slots, claims) if suits else ():
         with contextlib.suppress(TooLarge, BuildFailure):
             return launch(*special)
     if value is None:
@@ -118,21 +128,27 @@ def _partials(spec: AttentionSpec, plan: plans.SplitPlan, out: Tensor) -> Argume
 
 
 def _merge(launcher: Launcher, attention: AttentionSpec, plan: plans.SplitPlan, arguments: Arguments) -> None:
-    if shares := len(arguments["shares"]):
-        spec = MergeSpec(
-            schedule=schedules.MERGE,
-            wide=attention.wide,
-            width=arguments["out"].shape[-1],
-            narrow=attention.dtype != "float32",
-            per_head=attention.value is not None,
-            invariant=attention.invariant,
-            biased=attention.biased,
-        )
+    if not (shares := len(arguments["shares"])):
+        return
+    kind: type[MergeSpec]
+    grid: tuple[int, ...]
+    if isinstance(attention, (HopperLatentSpec, HopperFewRowsSpec)) and not attention.invariant:
+        kind, schedule, grid = HopperMergeSpec, hopper.merge_for(attention.rows), (plan.programs,)
+    else:
         room = _MERGING_PROGRAMS_PER_MULTIPROCESSOR * launcher.target.multiprocessors // plan.programs
         # A program that finds nothing to do still takes time, so a block of few rows gets few.
-        helpers = max(1, min(room, attention.schedule.rows // 8))
-        offset = plan.programs * arguments["part_rows"] if plan.teams else 0
-        launcher.launch(spec, (shares, helpers), arguments | {"first_split_offset": offset})
+        kind, schedule, grid = MergeSpec, schedules.MERGE, (shares, max(1, min(room, attention.schedule.rows // 8)))
+    spec = kind(
+        schedule=schedule,
+        wide=attention.wide,
+        width=arguments["out"].shape[-1],
+        narrow=attention.dtype != "float32",
+        per_head=attention.value is not None,
+        invariant=attention.invariant,
+        biased=attention.biased,
+    )
+    offset = plan.programs * arguments["part_rows"] if plan.teams else 0
+    launcher.launch(spec, grid, arguments | {"first_split_offset": offset})
 
 
 def _slot_paging(op: Attention, *others: Tensor | None) -> Paging:

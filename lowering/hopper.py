@@ -34,9 +34,11 @@ QUERY_PIECES = {
     512: [(0, 0, 256), (1, 0, 128), (1, 128, 64), (1, 192, 32), (1, 224, 16)],
     256: [(0, 0, 128), (1, 0, 128)],
 }
-# Two blocks of queries leave room for two tiles of keys. The plan, over 512 sequences, needs the 80 registers.
+# Two blocks of queries leave room for two tiles of keys. The plan, over 512 sequences, needs the 80 registers. With 16
+# rows, half of all registers are enough, and a program can set itself up beside those of the kernel before.
 FEW_ROWS = {
-    rows: Schedule(rows=rows, keys=TILE, stages=2, worker_warps=(4,), worker_registers=(80,)) for rows in (16, 32)
+    rows: Schedule(rows=rows, keys=TILE, stages=2, registers=registers, worker_warps=(4,), worker_registers=(80,))
+    for rows, registers in ((16, 128), (32, 0))
 }
 
 
@@ -96,6 +98,11 @@ def _latent(op: Attention, rope: Tensor | None, slots: bool) -> tuple[Schedule, 
             f"{name}_page_rows": page_rows,
         }
     return schedule, Variant(functools.partial(kind, bulk_copies=True), arguments)
+
+
+def merge_for(rows: int) -> Schedule:
+    """A program is large, since smaller ones would crowd onto the multiprocessors that the attention leaves first."""
+    return Schedule(rows=1, keys=1, warps=min(rows // 2, 16), registers=96)
 
 
 def is_aligned(tensor: Tensor | None, known_dim: int | None = None) -> bool:

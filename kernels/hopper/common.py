@@ -8,7 +8,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from ..steps.arguments import Bounds, Cache, Computed, Pages, Results, Teams
 from ..steps.paging import Keys, Places, locate
-from ..steps.plan import MOST_BALANCED, Member, Tiles, take_block, take_tiles
+from ..steps.plan import MOST_BALANCED, Member, Tiles, clear_shares, take_block, take_tiles
 from ..steps.queries import Block, QueryRows, address_of, find_rows, load_visible
 from ..steps.softmax import parts_of
 from ..triton_internals import gluon_part
@@ -20,8 +20,11 @@ sync_warps = gluon_part("sync_warps")
 
 # Every warp holds all rows, so a reduction over them needs no barrier.
 ROWS_IN_EVERY_WARP = gl.constexpr(gl.BlockedLayout([1, 1], [32, 1], [1, 4], [0, 1]))
+# Of up to 128, every warp holds all.
+SEQUENCES = gl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))
 # Eight threads take 16 bytes each from a row of 16-bit values, as 32-bit words, which Triton would otherwise unpack.
 LINES = gl.constexpr(gl.BlockedLayout([1, 4], [4, 8], [4, 1], [1, 0]))
+BY_THREAD = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
@@ -76,15 +79,42 @@ def arrive_together(barrier: gl.shared_memory_descriptor, wanted: gl.tensor = Tr
 
 
 @gluon.jit
+def await_launch_before(spec: gl.constexpr, plan: Teams, results: Results) -> None:
+    """For a decode, which sets itself up first. Until then it may only give hints."""
+    tl.extra.cuda.gdc_wait()
+    clear_shares(spec, plan, results)
+
+
+@gluon.jit
+def release_merge() -> None:
+    """Once the program has left its last share. The merge reads those while it waits for the results."""
+    gl.inline_asm_elementwise("fence.acq_rel.gpu; // $0", "=r", [], gl.int32, False, 1)
+    sync_warps()
+    tl.extra.cuda.gdc_launch_dependents()
+
+
+@gluon.jit
 def take_work(
-    spec: gl.constexpr, plan: Teams, bounds: Bounds, results: Results, member: Member, position: gl.tensor,
-    LAYOUT: gl.constexpr,
-) -> tuple:  # fmt: skip
-    """The next block and its tiles, the next position, and whether there is more."""
-    every = gl.arange(0, MOST_BALANCED, gl.BlockedLayout([4], [32], [4], [0]))
-    block, split, position, more = take_block(spec, plan, bounds, member, position, every)
-    visible = load_visible(bounds, block, find_rows(spec, block, down(spec.rows, LAYOUT)))
-    return block, take_tiles(spec, plan, bounds, results, member, block, split, visible), position, more
+    spec: gl.constexpr, plan: Teams, bounds: Bounds, results: Results, member: Member, position: gl.tensor
+) -> tuple:
+    """A decode's next block and its tiles, the next position, and whether there is more.
+
+    Last comes the tile at which the program would stop if all its work were in this block.
+    """
+    # A ragged batch's padding is one more sequence.
+    if spec.balances and bounds.sequences + (bounds.starts.base is not None) <= 128:
+        block, split, position, more = take_block(spec, plan, bounds, member, position, gl.arange(0, 128, SEQUENCES))
+    else:
+        every = gl.arange(0, MOST_BALANCED, SEQUENCES)
+        block, split, position, more = take_block(spec, plan, bounds, member, position, every)
+    visible = load_visible(bounds, block, find_rows(spec, block, down(spec.rows, ROWS_IN_EVERY_WARP)))
+    tiles = take_tiles(spec, plan, bounds, results, member, block, split, visible)
+    if not spec.invariant:
+        # The merge will not read a split that lies beyond the live keys, so that one takes no queries.
+        idle = (plan.teams == 0) & (split.number > 0) & (tiles.first >= tiles.last)
+        count = gl.where(idle, 0, block.query_count)
+        block = Block(block.sequence, block.number, block.batch, block.first_token, count, block.head)
+    return block, tiles, position, more, gl.maximum(tiles.first + split.taken, tiles.last)
 
 
 @gluon.jit
@@ -126,20 +156,6 @@ def locate_rows(spec: gl.constexpr, cache: Cache, keys: Keys, entry: gl.tensor, 
 
 
 @gluon.jit
-def clear_unused_rows(ring: gl.shared_memory_descriptor, stage: gl.tensor, tiles: Tiles, tile: gl.tensor) -> None:
-    """A bulk copy brings unused rows too, and a probability of 0 would not silence a NaN in them."""
-    PIECES: gl.constexpr = ring.shape[2] // 64
-    if (tile * 64 < tiles.low) | (tile * 64 + 64 > tiles.high):
-        key = tile * 64 + down(64, LINES)
-        pieces = reinterpret(ring, gl.int32, [ring.shape[0] * PIECES, 64, 32], gl.NVMMASharedLayout(128, 32, rank=2))
-        for number in range(stage * PIECES, (stage + 1) * PIECES):
-            piece = pieces.index(number)
-            piece.store(gl.where(((key >= tiles.low) & (key < tiles.high))[:, None], piece.load(LINES), 0))
-        fence_async_shared()
-        sync_warps()
-
-
-@gluon.jit
 def stage_result(
     spec: gl.constexpr, results: Results, rows: QueryRows, tiles: Tiles, result: gl.tensor,
     staging: gl.shared_memory_descriptor,
@@ -169,3 +185,16 @@ def store_staged(
         line = targets[:, None] + (FIRST_COLUMN // 2 + first + across(STEP, LINES))[None, :]
         stored = words.slice(first, STEP, 1).load(LINES)
         gl.store(line, stored if unseen is None else gl.where(unseen[:, None], 0, stored), rows.is_query[:, None])
+
+
+@gluon.jit
+def store_unrounded(
+    spec: gl.constexpr, results: Results, block: Block, result: gl.tensor, factor: gl.tensor,
+    FIRST_COLUMN: gl.constexpr = 0,
+) -> None:  # fmt: skip
+    """An output in fp32 would not fit the staging buffer, and fills whole sectors as it is."""
+    LAYOUT: gl.constexpr = result.type.layout
+    rows, column = find_rows(spec, block, down(spec.rows, LAYOUT)), FIRST_COLUMN + across(result.shape[1], LAYOUT)
+    unseen = gl.convert_layout(factor, gl.SliceLayout(1, LAYOUT))[:, None] == 0
+    addresses = address_of(results.out, rows)[:, None] + column[None, :]
+    gl.store(addresses, gl.where(unseen, 0.0, result), rows.is_query[:, None])

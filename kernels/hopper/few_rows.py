@@ -21,6 +21,7 @@ from ..steps.paging import Keys, look_up, open_keys, row_addresses
 from ..steps.plan import join_team
 from ..steps.queries import find_rows, load_visible
 from ..steps.softmax import advance_softmax, finish_softmax, hide_keys, store_peaks
+from .addresses import clear_unused_rows, find_rings, has_unused_rows
 from .common import (
     LINES,
     ROWS_IN_EVERY_WARP,
@@ -28,21 +29,23 @@ from .common import (
     across,
     allocate_tiles,
     arrive_together,
-    clear_unused_rows,
+    await_launch_before,
     copy_layout,
     copy_queries,
     copy_rows,
-    copy_tile,
     down,
     first_row_of,
     locate_rows,
     make_barriers,
     product_layout,
+    release_merge,
     stage_result,
     store_staged,
+    store_unrounded,
     sync_warps,
     take_work,
 )
+from .hints import copy_tile_hinted, first_passing_tile, prefetch_first_tile, prefetch_tables
 from .tickets import TICKET, read_ticket, write_ticket
 
 
@@ -66,7 +69,9 @@ class FewRowsBuffers(NamedTuple):
 def few_rows_attention(
     spec: gl.constexpr, scoring: Scoring, cache: Cache, bounds: Bounds, plan: Teams, results: Results
 ) -> None:
+    prefetch_tables(spec, cache, bounds)
     ring = allocate_tiles(spec, [spec.stages, 64, spec.content.width])
+    ring_address = find_rings((ring,))[0] if spec.bulk_copies else 0
     queries = allocate_tiles(spec, [2, spec.rows, spec.content.width])
     rope_ring = None if spec.rope is None else allocate_tiles(spec, [spec.stages, 64, spec.rope.width])
     rope_queries = None if spec.rope is None else allocate_tiles(spec, [2, spec.rows, spec.rope.width])
@@ -79,7 +84,7 @@ def few_rows_attention(
     fence_async_shared()
     gl.warp_specialize(
         [
-            (attend_tickets, (spec, scoring, bounds, results, shared)),
+            (attend_tickets, (spec, scoring, cache, bounds, plan, results, shared, ring_address)),
             (plan_and_copy, (spec, scoring, cache, bounds, plan, results, shared)),
         ],
         spec.schedule.worker_warps,
@@ -92,10 +97,13 @@ def plan_and_copy(
     spec: gl.constexpr, scoring: Scoring, cache: Cache, bounds: Bounds, plan: Teams, results: Results,
     shared: FewRowsBuffers,
 ) -> None:  # fmt: skip
-    member = join_team(spec, plan, results)
+    member = join_team(spec, plan, results, CLEARS=False)
     position, turn, step, more = 0, 0, 0, True
     while more:
-        block, tiles, position, more = take_work(spec, plan, bounds, results, member, position, ROWS_IN_EVERY_WARP)
+        # Inside the loop, the wait comes after all that the compiler hoists. The other warpgroup waits for a ticket.
+        if turn == 0:
+            await_launch_before(spec, plan, results)
+        block, tiles, position, more, end = take_work(spec, plan, bounds, results, member, position)
         keys = open_keys(cache, block.sequence, tiles.low, tiles.high, down(64, copy_layout(64)))
         next_entry = look_up(spec, cache, keys, tiles.first * 64, tiles.first < tiles.last)
 
@@ -113,23 +121,25 @@ def plan_and_copy(
             first_key = tile.to(spec.index_type) * 64
             entry, next_entry = next_entry, look_up(spec, cache, keys, first_key + 64, tile + 1 < tiles.last)
             mbarrier.wait(shared.spent.index(step % spec.stages), (step // spec.stages & 1) ^ 1)
-            start_tile(spec, cache, shared, keys, entry, first_key, step % spec.stages)
+            passing = tile >= first_passing_tile(plan, end)
+            start_tile(spec, cache, shared, keys, entry, first_key, step % spec.stages, passing)
             step += 1
+    release_merge()
 
 
 @gluon.jit
 def start_tile(
     spec: gl.constexpr, cache: Cache, shared: FewRowsBuffers, keys: Keys, entry: gl.tensor, first_key: gl.tensor,
-    stage: gl.tensor,
+    stage: gl.tensor, passing: gl.tensor,
 ) -> None:  # fmt: skip
     full = shared.full.index(stage)
     if spec.bulk_copies:
         mbarrier.expect(full, 2 * 64 * spec.key_width)
         first_row = first_row_of(spec, cache, cache.content, entry, first_key)
-        copy_tile(cache.content.tiles, [first_row, 0], full, shared.ring.index(stage))
+        copy_tile_hinted(cache.content.tiles, first_row, 0, full, shared.ring.index(stage), passing)
         if spec.rope is not None:
             first_row = first_row_of(spec, cache, cache.rope, entry, first_key)
-            copy_tile(cache.rope.tiles, [first_row, 0], full, shared.rope_ring.index(stage))
+            copy_tile_hinted(cache.rope.tiles, first_row, 0, full, shared.rope_ring.index(stage), passing)
     else:
         places = locate_rows(spec, cache, keys, entry, first_key)
         row, column = row_addresses(spec.content, cache.content, places), across(spec.content.width, copy_layout(64))
@@ -144,8 +154,10 @@ def start_tile(
 
 @gluon.jit
 def attend_tickets(
-    spec: gl.constexpr, scoring: Scoring, bounds: Bounds, results: Results, shared: FewRowsBuffers
-) -> None:
+    spec: gl.constexpr, scoring: Scoring, cache: Cache, bounds: Bounds, plan: Teams, results: Results,
+    shared: FewRowsBuffers, ring_address: gl.tensor,
+) -> None:  # fmt: skip
+    prefetch_first_tile(spec, cache, bounds, plan)
     PRODUCTS: gl.constexpr = product_layout(spec.rows)
     SCORES: gl.constexpr = gl.zeros([64, spec.rows], gl.float32, PRODUCTS).permute(1, 0).type.layout
     BY_COLUMN: gl.constexpr = gl.SliceLayout(0, PRODUCTS)
@@ -174,14 +186,15 @@ def attend_tickets(
             if spec.rope is not None:
                 q_rope = shared.rope_queries.index(own).permute((1, 0))
                 product = warpgroup_mma(shared.rope_ring.index(stage), q_rope, product, is_async=True)
+            if spec.bulk_copies and has_unused_rows(tiles, tile):
+                # Their scores, which are under way, will be hidden.
+                clear_unused_rows(ring_address, stage, tiles, tile, spec.content.width)
             score = warpgroup_mma_wait(0, deps=[product]).permute(1, 0)
             score = scoring.change_scores(score, scoring.scale, scoring.softcap)
             stored = None if spec.bulk_copies else shared.valid.index(stage).load(lane.type.layout) != 0
             score = hide_keys(spec, bounds, rows, visible, score, tile.to(spec.index_type) * 64 + lane, stored)
             probabilities, rescale, row_max = advance_softmax(spec, score, scoring.scale, row_max)
             operand.store(probabilities.to(spec.element))
-            if spec.bulk_copies:
-                clear_unused_rows(shared.ring, stage, tiles, tile)
             fence_async_shared()
             sync_warps()
             acc *= gl.convert_layout(rescale, BY_COLUMN, assert_trivial=True)[None, :]
@@ -193,14 +206,24 @@ def attend_tickets(
 
         rows = find_rows(spec, block, down(spec.rows, ROWS_IN_EVERY_WARP))
         row_max = gl.convert_layout(row_max, rows.number.type.layout)
-        row_sum = gl.convert_layout(gl.sum(sums, 1), rows.number.type.layout)
+        largest = gl.max(gl.abs(acc).reshape(spec.content.width // 64, 64, spec.rows), 0).permute(1, 0)
+        row_sum, largest = gl.reduce((sums, gl.convert_layout(largest, SCORES, assert_trivial=True)), 1, sum_and_max)
+        row_sum = gl.convert_layout(row_sum, rows.number.type.layout)
         factor = finish_softmax(spec, results, rows, tiles, row_max, row_sum)
         if not tiles.whole:
-            largest = gl.convert_layout(gl.max(gl.abs(acc), 0), rows.number.type.layout)
-            factor = store_peaks(spec, results, rows, tiles, largest, factor)
+            largest_of_rows = gl.convert_layout(largest, rows.number.type.layout)
+            factor = store_peaks(spec, results, rows, tiles, largest_of_rows, factor)
         result = (acc * gl.convert_layout(factor, BY_COLUMN)[None, :]).permute(1, 0)
-        rows, staging = find_rows(spec, block, down(spec.rows, LINES)), shared.queries.index(seat)
-        targets = stage_result(spec, results, rows, tiles, result, staging)
-        store_staged(staging, rows, targets, gl.convert_layout(row_sum, rows.number.type.layout) == 0)
+        if results.out.base.dtype.element_ty != spec.element and tiles.whole:
+            store_unrounded(spec, results, block, result, factor)
+        else:
+            lines, staging = find_rows(spec, block, down(spec.rows, LINES)), shared.queries.index(seat)
+            targets = stage_result(spec, results, lines, tiles, result, staging)
+            store_staged(staging, lines, targets, gl.convert_layout(row_sum, lines.number.type.layout) == 0)
         arrive_together(shared.vacated.index(seat))
         turn += 1
+
+
+@gluon.jit
+def sum_and_max(sum_a: gl.tensor, max_a: gl.tensor, sum_b: gl.tensor, max_b: gl.tensor) -> tuple:
+    return sum_a + sum_b, gl.maximum(max_a, max_b)

@@ -15,8 +15,8 @@ from .arguments import Bounds, Results, Teams
 from .queries import Block, Visible, describe_block, find_span, quotient, search_sequence
 
 MOST_SPLITS = tl.constexpr(128)
-# A split tells the merge its block's number of rows and first row, its own number, the number of splits, and where
-# their partial results start. Padding keeps the five in one sector of memory.
+# A split tells the merge its block's number of rows and first row, its own number, the number of splits that have
+# keys, where their partial results start, and the number of all splits. Padding keeps these in one sector of memory.
 SHARE_FIELDS = tl.constexpr(8)
 # The most sequences, padding included, among which a kernel balances its work.
 MOST_BALANCED = tl.constexpr(512)
@@ -51,15 +51,23 @@ class Tiles(NamedTuple):
 
 
 @triton.jit
-def join_team(spec: tl.constexpr, plan: Teams, results: Results, OPAQUE: tl.constexpr = False) -> Member:
+def join_team(
+    spec: tl.constexpr, plan: Teams, results: Results, OPAQUE: tl.constexpr = False, CLEARS: tl.constexpr = True
+) -> Member:
     """Unless the team is `OPAQUE`, Triton works out a plan that needs no loads once more in every warpgroup."""
     program, team = tl.program_id(0).to(spec.index_type), quotient(tl.program_id(0), plan.team_size)
     if OPAQUE:
         team = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [team], tl.int32, False, 1)
+    if CLEARS:
+        clear_shares(spec, plan, results)
+    return Member(program, team, program - team * plan.team_size)
+
+
+@triton.jit
+def clear_shares(spec: tl.constexpr, plan: Teams, results: Results) -> None:
     if spec.balances and plan.teams > 0:
         for empty in tl.static_range(2):
-            tl.store(results.shares + (2 * program + empty) * SHARE_FIELDS, 0)
-    return Member(program, team, program - team * plan.team_size)
+            tl.store(results.shares + (2 * tl.program_id(0) + empty) * SHARE_FIELDS, 0)
 
 
 @triton.jit
@@ -160,7 +168,7 @@ def take_tiles(
     """If the merge is to finish the block, this also leaves it a share that describes the block."""
     low, high = find_span(bounds, visible)
     first, last = (low // spec.keys).to(tl.int32), tl.cdiv(high, spec.keys).to(tl.int32)
-    skipped, taken = split.skipped, split.taken
+    skipped, taken, splits = split.skipped, split.taken, split.splits
     if spec.invariant:
         # Splits lie at fixed keys, so nothing but a row's own keys shapes its sum.
         first = tl.maximum(first, split.number * split.number * (FIXED_SPLIT_KEYS // spec.keys))
@@ -169,24 +177,27 @@ def take_tiles(
         if not spec.balances or plan.teams == 0:
             taken = tl.maximum(quotient(tl.maximum(last - first, 0) + split.splits - 1, split.splits), 1)
             skipped = split.number * taken
+            if spec.value is None:
+                splits = tl.maximum(quotient(tl.maximum(last - first, 0) + taken - 1, taken), 1)
         first += skipped
         stop = first + taken
     last = tl.where(split.number == split.splits - 1, last, tl.minimum(last, stop))
-    whole = split.splits == (0 if spec.invariant else 1)
+    whole = splits == (0 if spec.invariant else 1)
     # A team starts at most one split block, and continues at most one.
     starts_block = ((split.number == 0) & (plan.teams > 0)).to(tl.int32) if spec.balances else 0
     own_part = member.number * results.part_rows * results.part_stride + member.team
     first_part = own_part + starts_block * tl.num_programs(0) * results.part_rows
     row_count = tl.minimum(tl.maximum(block.query_count * spec.heads - block.number * spec.rows, 0), spec.rows)
-    if (whole == 0) & (taken > 0):
+    if (split.splits != (0 if spec.invariant else 1)) & (taken > 0):
         place = tl.where(plan.teams > 0, 2, 1) * member.program + starts_block if spec.balances else member.program
         share = results.shares + place * SHARE_FIELDS
-        tl.store(share, row_count.to(tl.int32))
+        tl.store(share, tl.where(whole, 0, row_count).to(tl.int32))
         within = (
             block.number * spec.rows if spec.value is None else block.number * spec.rows * results.heads + block.head
         )
         tl.store(share + 1, (block.batch * bounds.tokens + block.first_token) * results.heads + within)
         tl.store(share + 2, split.number)
-        tl.store(share + 3, split.splits)
+        tl.store(share + 3, splits)
         tl.store(share + 4, own_part - split.number)
-    return Tiles(low, high, first, last, whole, first_part)
+        tl.store(share + 5, split.splits)
+    return Tiles(low, high, first, last, whole & (split.number == 0), first_part)

@@ -15,7 +15,7 @@ from latentc.kernels import launchers, triton_internals
 from latentc.kernels.launchers import CrossCompiler, RecordingLauncher
 from latentc.kernels.source import Kernel
 from latentc.kernels.targets import TARGETS, target_of
-from latentc.lowering import attention_kernel, hopper, run_with
+from latentc.lowering import attention_kernel, hopper, plans, run_with
 from tests.cases import (
     EXTREMES,
     Runner,
@@ -43,6 +43,7 @@ CASES = {
     "pages of 16": dict(page_size=16, left_pad=5),
     "8-bit": dict(fp8=True),
     "8-bit, fp16, no rope": dict(fp8=True, dtype=torch.float16, rope=0),
+    "more sequences than a warp plans": dict(lengths=(70, 300, 1, 0) * 33),
     "more sequences than programs": dict(lengths=(70, 900, 1, 260) * 18, heads=128),
     "sparse": dict(selected=500, queries=2),
     "sparse, additive mask": dict(selected=200, mask="additive", page_size=None, heads=128),
@@ -172,6 +173,29 @@ def test_every_8_bit_code_is_widened(scale):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("name", ["few rows", "many splits"])
+@pytest.mark.parametrize(
+    ("splits", "tiles"), [*((n, n) for n in (2, 3, 5, 9, 17, 33, 65, 128)), (64, 1), (64, 3), (9, 10)]
+)
+def test_the_merge_takes_every_split_that_has_keys(on_hopper, name, splits, tiles, monkeypatch):
+    monkeypatch.setattr(plans, "split_count", lambda *_: splits)
+    op, want = attention_case(**V3 | CASES[name] | dict(lengths=(64 * tiles - 9,)))
+    assert_attends(lambda op: Runner("triton")(op, checks=False), op, want)
+    assert "hopper_merge_splits" in kernels_for(op)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["sparse", "few rows, sparse"])
+@pytest.mark.parametrize("selected", [40, 700])
+def test_an_unrounded_output_is_nearer_than_any_rounded_one(on_hopper, name, selected):
+    # Equal scores leave the probabilities exact.
+    op, (want, _) = attention_case(**V3 | CASES[name] | dict(selected=selected, mask=None, scale=0.0))
+    out, _ = on_hopper(dataclasses.replace(op, unrounded=True))
+    assert out.dtype == torch.float32 and not out[2].any()
+    assert 4 * (out - want).norm() < (want.bfloat16() - want).norm()
+
+
+@pytest.mark.gpu
 def test_scores_that_keep_rising():
     op, _ = attention_case(**V3 | dict(lengths=(20_000,) * 2, page_size=None), oracle=False)
     op.q_rope.fill_(1)
@@ -230,6 +254,10 @@ def test_builds_within_shared_memory(name):
     compiler = CrossCompiler(TARGETS[90])
     run_with(attention_case(**V3 | CASES[name], oracle=False)[0], compiler)
     assert is_special(launch.kernel.spec.name for launch in compiler.launches)
+    for launch, binary in zip(compiler.launches, compiler.binaries, strict=True):
+        if launch.kernel.spec.hints_copies:
+            copies = re.findall(r"cp\.async\.bulk\.tensor.*", binary.asm["ptx"])
+            assert bool(copies) == launch.kernel.spec.bulk_copies and all("cache_hint" in copy for copy in copies)
 
 
 @pytest.mark.slow

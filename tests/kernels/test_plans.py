@@ -39,6 +39,17 @@ def test_each_shape_of_merge_takes_every_split(splits, monkeypatch):
     assert launcher.shares[:, 3].tolist() == [splits] * splits
 
 
+@pytest.mark.parametrize(("live", "with_keys"), [(0, 1), (40, 1), (150, 3), (640, 5)])
+def test_only_the_splits_that_have_keys_are_merged(live, with_keys, monkeypatch):
+    monkeypatch.setattr(plans, "split_count", lambda *_: 9)
+    op, _ = attention_case(lengths=(900,), dtype=BF16, sinks=True, oracle=False)
+    op, launcher = dataclasses.replace(op, key_end=torch.tensor([[live]], dtype=torch.int32)), SharesLauncher()
+    want = dataclasses.replace(op, q=op.q.double(), q_rope=op.q_rope.double()).reference()
+    assert_attention(run_with(op, launcher), want, BF16)
+    rows, splits = launcher.shares[:, [0, 3]].T
+    assert (splits == with_keys).all() and (rows == (4 if with_keys > 1 else 0)).all()
+
+
 def test_the_launch_does_not_depend_on_the_lengths():
     op, _ = attention_case(lengths=(900, 900), dtype=BF16, oracle=False)
     recorders = RecordingLauncher(TARGETS[90]), RecordingLauncher(TARGETS[90])
