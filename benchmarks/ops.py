@@ -46,8 +46,9 @@ class Checker:
     def error(self, result: Tensor) -> float:
         result = result.reshape(*self.rows, -1)[self.where]
         if self.selects:
-            picked = self.right.gather(-1, result.long()).sort(descending=True).values
-            best = self.right.topk(result.shape[-1]).values
+            # A row with fewer keys than picks is padded with -1.
+            picked = self.right.gather(-1, result.long().clamp_min(0)).masked_fill(result < 0, -torch.inf)
+            picked, best = (each.topk(result.shape[-1]).values.nan_to_num(neginf=0) for each in (picked, self.right))
             return float((picked - best).norm() / best.norm())
         return float((result.view_as(self.right) - self.right).norm() / self.right.norm())
 

@@ -113,7 +113,7 @@ def plan_and_copy(
         if spec.rope is not None:
             copy_queries(spec, block, scoring.q_rope, shared.rope_queries.index(seat))
         async_copy.mbarrier_arrive(shared.seated.index(seat), increment_count=False)
-        shared.tickets.index(seat).store(write_ticket(spec, block, tiles, more))
+        shared.tickets.index(seat).store(write_ticket(block, tiles, more))
         arrive_together(shared.seated.index(seat))
         turn += 1
 

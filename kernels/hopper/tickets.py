@@ -12,10 +12,8 @@ TICKET = gl.constexpr(gl.BlockedLayout([8], [32], [4], [0]))
 
 
 @gluon.jit
-def write_ticket(spec: gl.constexpr, block: Block, tiles: Tiles, more: gl.tensor) -> gl.tensor:
+def write_ticket(block: Block, tiles: Tiles, more: gl.tensor) -> gl.tensor:
     flags = 4 * (block.query_count > 0).to(gl.int32) + 2 * tiles.whole.to(gl.int32) + more.to(gl.int32)
-    if spec.value is not None:
-        flags += 8 * block.head.to(gl.int32)
     fields = block.sequence, block.number, tiles.first_part, tiles.low, tiles.high, tiles.first, tiles.last, flags
     place = gl.arange(0, 8, TICKET)
     ticket = place
@@ -30,6 +28,5 @@ def read_ticket(spec: gl.constexpr, bounds: Bounds, ticket: gl.tensor) -> tuple:
     for place in gl.static_range(8):
         fields += (gl.sum(gl.where(gl.arange(0, 8, TICKET) == place, ticket, 0), 0),)
     sequence, number, first_part, low, high, first, last, flags = fields
-    head = 0 if spec.value is None else (flags >> 3).to(spec.index_type)
-    block = describe_block(bounds, sequence.to(spec.index_type), number.to(spec.index_type), head, flags & 4 != 0)
+    block = describe_block(bounds, sequence.to(spec.index_type), number.to(spec.index_type), 0, flags & 4 != 0)
     return block, Tiles(low, high, first, last, flags & 2 != 0, first_part.to(spec.index_type)), flags & 1 != 0

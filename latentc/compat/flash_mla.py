@@ -102,8 +102,7 @@ def flash_mla_with_kvcache(
             more = extra_indices_in_kvcache
             more = _listed("extra_indices_in_kvcache", more, "extra_topk_length", extra_topk_length, q)
             second = shared | _caches("extra_k_cache", extra_k_cache, q, head_dim_v, stored_as)
-            # Rounding each part adds half to the error, which is accepted where it buys a Hopper schedule.
-            exact = {"unrounded": stored_as not in (formats.PLAIN, formats.FP8_ROW)}
+            exact = {"unrounded": True}  # rounding each part would add half to the error
             parts = *_attend_to_slots(first | exact, slots), *_attend_to_slots(second | exact, more)
             result, lse = merge_partials(*parts)
             result = (result if attn_sink is None else apply_sinks(result, lse, attn_sink)).to(q.dtype)
