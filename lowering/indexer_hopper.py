@@ -31,7 +31,9 @@ _LIKELY_KEYS, _STAGES_TO_START, _MOST_WAVES = 32768, 2, 8
 # `rows` is the smallest sample, and `keys` the list's room. Three of these fill shared memory.
 TOPK = Schedule(rows=1024, keys=4352, warps=8, registers=80)
 # A program that fills its multiprocessor. Smaller ones would all crowd into the first that the scoring leaves.
-FEW_TOPK = Schedule(rows=1024, keys=8192, warps=16, stages=2)
+STEP_TOPK = Schedule(rows=1024, keys=8192, warps=16, stages=2)
+# Of one sequence. The choice does not look at their number, so that a batch which grows compiles nothing.
+_MOST_STEP_QUERIES = 32
 # With more, the sample is too coarse for the list's room.
 _MOST_PICKED, _MOST_SAMPLED_KEYS = 2048, 1 << 18
 
@@ -65,7 +67,7 @@ def select(launcher: Launcher, op: IndexerTopk, scores: Tensor, best_scores: Ten
     arguments = strided("scores", scores, "r") | operands.visibility_arguments(op, op.key_limit)
     arguments |= strided("best_scores", best_scores, "r") | {"best_keys": best_keys, "k": op.k}
     spec = HopperTopkSpec(
-        schedule=FEW_TOPK if len(scores) <= launcher.target.multiprocessors else TOPK,
+        schedule=STEP_TOPK if len(scores) <= _MOST_STEP_QUERIES * op.sequence_count else TOPK,
         wide=needs_wide_offsets(arguments),
         visibility=operands.visibility_of(op),
     )

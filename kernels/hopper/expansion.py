@@ -40,7 +40,7 @@ await_stores = gluon_part("await_stores")
 store_tile = gluon_part("store_tile")
 
 
-class Projection(NamedTuple):
+class UpProjection(NamedTuple):
     """For the TMA unit, all heads' weights as one matrix, and all sequences' results as another."""
 
     base: gl.tensor
@@ -49,8 +49,8 @@ class Projection(NamedTuple):
 
 
 class Expansion(NamedTuple):
-    to_keys: Projection
-    to_values: Projection
+    to_keys: UpProjection
+    to_values: UpProjection
     rope_out: Matrices
     live_keys: gl.tensor
     sequences: gl.tensor
@@ -199,7 +199,7 @@ def copy_latents(
 
 
 @gluon.jit
-def copy_weights(weight: Projection, head: gl.tensor, column: gl.tensor, ring: ChunkRing, stage: gl.tensor) -> None:
+def copy_weights(weight: UpProjection, head: gl.tensor, column: gl.tensor, ring: ChunkRing, stage: gl.tensor) -> None:
     copy_tile(weight.base, [head * weight.head_rows, column], ring.full.index(stage), ring.chunks.index(stage))
 
 

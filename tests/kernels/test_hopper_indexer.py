@@ -116,7 +116,7 @@ ROWS = {
 @pytest.mark.parametrize(("queries", "k"), [(24, 2048), (140, 2048), (24, 77)])
 @pytest.mark.parametrize("draw", ROWS.values(), ids=ROWS)
 def test_selection_equals_a_stable_sort(on_hopper, draw, queries, k, as_mask):  # noqa: F811
-    keys, rooms = 32768, [indexer_hopper.TOPK.keys, indexer_hopper.FEW_TOPK.keys]
+    keys, rooms = 32768, [indexer_hopper.TOPK.keys, indexer_hopper.STEP_TOPK.keys]
     edges = torch.tensor([keys, 0, 1, 2047, 2048, 2049, *rooms, *(room + 1 for room in rooms)])
     end = torch.cat([edges, torch.randint(keys, (queries - len(edges),))])
     start = torch.randint(4000, (queries,)) * (torch.arange(queries) >= len(edges))
