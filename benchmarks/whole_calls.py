@@ -13,6 +13,7 @@ import statistics
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -51,6 +52,8 @@ def generator(way: str, calls: Sequence[Call], folder: Path) -> Iterator[Generat
         return
     import latentc
 
+    # A call that is left uncompiled would pass for a slow one.
+    warnings.simplefilter("error", latentc.DeclinedWarning)
     model = load(folder)
     model.generation_config.eos_token_id = None
     if way == "optimize":

@@ -26,7 +26,7 @@ class Prices(NamedTuple):
 
 
 EQUAL = Prices(1, 1, 1, 1, 1, 1)
-# In tenths of a femtosecond, on an H200. `benchmarks/costs.py` fits them.
+# In tenths of a femtosecond, on an H200. `benchmarks/costs.py` fits them; the first three are scaled from its fit.
 MEASURED = Prices(expansion=29, expanded=29, masked=31, absorption=174, absorbed=26, gathered=25)
 # Packed weights or latents are expanded by the portable kernel, which costs so much more.
 _UNPACKING = 17
