@@ -353,6 +353,28 @@ def is_hidden_from_dynamo(function: Any) -> bool:
     return getattr(function, "_torchdynamo_disable", False) is True
 
 
+def original_module(module: Any) -> Any:
+    """The one that `torch.compile` was given, if this is what it returned."""
+    return module._orig_mod if isinstance(module, torch._dynamo.OptimizedModule) else module
+
+
+def uncompiled_attributes(module: torch.nn.Module) -> dict[str, Any]:
+    """Those that `torch.compile` has given this module, each with what was there before."""
+    own = {name: each for name in ("forward", "_compiled_call_impl") if (each := vars(module).get(name))}
+    return {
+        name: plain
+        for name, each in own.items()
+        if not is_hidden_from_dynamo(each) and (plain := torch._dynamo.eval_frame.innermost_fn(each)) is not each
+    }
+
+
+def trace_again(code: Any) -> None:
+    """Dynamo gives up for good on a function whose trace has failed, if only for a bad argument. Its graphs stay."""
+    from torch._dynamo.types import FrameAction, FrameExecStrategy
+
+    torch._dynamo.eval_frame.set_code_exec_strategy(code, FrameExecStrategy(FrameAction.DEFAULT, FrameAction.DEFAULT))
+
+
 def graphs_left_for(code: Any) -> int:
     """How often Dynamo will compile `code` anew. A compilation in hand counts among these."""
     frames = torch._dynamo.eval_frame

@@ -37,6 +37,8 @@ DECLINED = {
     "has a StaticCache": lambda pair: (prompts(4), dict(cache_implementation="static")),
     "output_attentions": lambda pair: (prompts(4), dict(output_attentions=True)),
     "training mode": lambda pair: (prompts(4), {} if pair.fast.train() else None),
+    "rotary_emb is in training mode": lambda pair: (prompts(4), {} if pair.fast.model.rotary_emb.train() else None),
+    "disable_compile": lambda pair: (prompts(4), dict(disable_compile=True)),
 }
 
 
@@ -47,6 +49,40 @@ def test_a_call_that_cannot_be_paged_is_right_and_says_why(reason):
     with pytest.warns(latentc.DeclinedWarning, match=reason), latentc.record() as reports:
         pair.generate(inputs, **options)
     assert not reports
+
+
+def test_a_custom_loop_gets_a_real_cache():
+    def loop(model, input_ids, logits_processor, stopping_criteria, generation_config, **given):
+        model(input_ids, **{CACHE_KEYWORD: given[CACHE_KEYWORD]})
+        return given[CACHE_KEYWORD].layers[0].keys
+
+    pair = Pair.of(DENSE, **SMALL)
+    with pytest.warns(latentc.DeclinedWarning, match="custom loop"):
+        want, got = (
+            each.generate(**prompts(4), custom_generate=loop, max_length=5) for each in (pair.stock, pair.fast)
+        )
+    assert torch.equal(got, want)
+
+
+def test_a_generate_that_is_not_transformers_own_is_reported():
+    model = families.build(DENSE, **SMALL)
+    model.generate = lambda ids: model(ids, use_cache=True)[CACHE_KEYWORD]
+    with pytest.warns(latentc.DeclinedWarning, match="custom loop"):
+        assert latentc.optimize(model).generate(prompts(4)["input_ids"]).layers[0].keys.shape[2] == 4
+
+
+def test_a_batch_of_no_rows_fails_as_in_eager():
+    with pytest.warns(latentc.DeclinedWarning, match="no token"), pytest.raises(RuntimeError, match="0 elements"):
+        Pair.of(DENSE, **SMALL).fast.generate(torch.zeros(0, 4, dtype=torch.long), max_new_tokens=1)
+
+
+def test_a_call_that_fails_while_it_is_traced_leaves_later_ones_compiled_whole(inductor_settings):
+    pair = Pair.of(DENSE, **SMALL)
+    with pytest.raises(RuntimeError, match="dtype"):
+        pair.fast.generate(inputs_embeds=torch.zeros(1, 4, pair.fast.config.hidden_size).double(), max_new_tokens=1)
+    with latentc.record() as reports:
+        pair.generate(prompts(4), max_new_tokens=1)
+    assert [report.ops["mla_attention"] for report in reports] == [1]
 
 
 def test_a_hook_on_every_module_is_called():

@@ -60,16 +60,14 @@ class Engine:
     def examine(self, decoder: Any) -> str | None:
         """Before each `generate`: forgets what a change to the model has outdated, and says why it cannot be paged."""
         if (state := fingerprint(decoder)) != self._model_state:
-            self._obstacle = obstacles.in_model(decoder)
-            self._model_state, self._decode, self._replays = state, None, {}
+            self.release()
+            self._model_state, self._obstacle, self._can_capture = state, obstacles.in_model(decoder), True
         return self._obstacle or obstacles.in_process()
 
     def start(self, decoder: Any, forward: Callable[..., Any]) -> GrowingCache:
         """Readies an empty cache for one `generate`."""
-        placed = decoder.dtype, decoder.device
-        if self._cache is None or (self._cache.layout.dtype, self._cache.layout.device) != placed:
-            self.release()
-            self._cache = GrowingCache(decoder.config, *placed)
+        if self._cache is None:
+            self._cache = GrowingCache(decoder.config, decoder.dtype, decoder.device)
         self._cache.reset()
         self._decode = self._decode or self._layers.bind(decoder, forward, self._cache)
         return self._cache

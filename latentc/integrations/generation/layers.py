@@ -7,7 +7,6 @@ the number under which they use the cache. So each gets a view that holds its ow
 import contextlib
 import copy
 import functools
-import inspect
 import threading
 import types
 from collections.abc import Callable, Iterator
@@ -18,7 +17,7 @@ import transformers
 from torch import Tensor, fx, nn
 
 from ...driver.backend import Backend
-from ...ir.torch_internals import mark_varying, tracing_without_cache, tree_leaves
+from ...ir.torch_internals import mark_varying, original_module, trace_again, tracing_without_cache, tree_leaves
 from ...runtime.batch import Batch
 from ...runtime.builders import StepMetadata
 from ...runtime.step import INDEXER, GroupedCache, Step
@@ -27,6 +26,8 @@ from .patches import replaced
 
 # Four classes of sizes for each kind of layer. A layer that does look at its number is a kind of its own.
 _MOST_GRAPHS = 256
+# Of an argument: its position or its keyword.
+Place = int | str
 
 
 def layers_of(decoder: nn.Module) -> dict[nn.Module, frozenset[int]]:
@@ -35,7 +36,7 @@ def layers_of(decoder: nn.Module) -> dict[nn.Module, frozenset[int]]:
     for child in decoder.children():
         if isinstance(decoder, nn.ModuleList):
             numbers = frozenset(each.layer_idx for each in child.modules() if hasattr(each, "layer_idx"))
-            found |= {child: numbers} if numbers else {}  # type: ignore[dict-item]
+            found |= {original_module(child): numbers} if numbers else {}
         else:
             found |= layers_of(child)
     return found
@@ -63,7 +64,7 @@ def _view_for(cache: GroupedCache, numbers: frozenset[int]) -> tuple[type[Step],
 
 def _run_layer(
     forward: Callable[..., Any], kind: type[Step], view: GroupedCache, batch: Batch, metadata: StepMetadata,
-    given: dict[str, Any], masks: tuple[str, ...], caches: tuple[str, ...], per_token: tuple[str, ...],
+    given: dict[Place, Any], masks: tuple[Place, ...], caches: tuple[Place, ...], per_token: tuple[Place, ...],
 ) -> Any:  # fmt: skip
     # Dynamo gives each size a symbol of its own. Comparing them tells the passes which are equal.
     for name, group in view.groups.items():
@@ -78,8 +79,9 @@ def _run_layer(
         raise ValueError("the layer's inputs do not fit the step")
     # Made here, the mask is in the graph, where the passes turn it into bounds.
     step = kind(view, batch, metadata=metadata)
-    own = {**{name: step.attention_mask() for name in masks}, **{name: step for name in caches}}
-    return without_recording(forward, **given, **own)
+    given = {**given, **{name: step.attention_mask() for name in masks}, **{name: step for name in caches}}
+    named = {name: each for name, each in given.items() if isinstance(name, str)}
+    return without_recording(forward, *[given[place] for place in range(len(given) - len(named))], **named)
 
 
 class _ShowingProgress(Backend):
@@ -94,10 +96,12 @@ class CompiledLayers:
 
     def __init__(self, options: dict[str, Any] | None) -> None:
         # A code object of its own keeps one model's graphs from counting towards another's limit.
-        own = types.FunctionType(_run_layer.__code__.replace(), _run_layer.__globals__)
+        self._code = _run_layer.__code__.replace()
+        own = types.FunctionType(self._code, _run_layer.__globals__)
         self._compiled = torch.compile(own, backend=_ShowingProgress(), options=options)
 
     def bind(self, decoder: nn.Module, forward: Callable[..., Any], cache: GroupedCache) -> Callable[..., Any]:
+        trace_again(self._code)
         views = {layer: _view_for(cache, numbers) for layer, numbers in layers_of(decoder).items()}
         return functools.partial(self._run, decoder, forward, views)
 
@@ -122,10 +126,10 @@ class CompiledLayers:
     def _stand_in(self, forward: Any, view: Any, step: Step, mask: Tensor) -> Callable[..., Any]:
         thread = threading.get_ident()
 
-        def call(*args: Any, **given: Any) -> Any:
+        def call(*args: Any, **named: Any) -> Any:
             if threading.get_ident() != thread:
-                return forward(*args, **given)
-            given |= zip(_parameters(forward), args, strict=False)
+                return forward(*args, **named)
+            given: dict[Place, Any] = dict([*enumerate(args), *named.items()])
             masks, caches = (tuple(name for name in given if given[name] is each) for each in (mask, step))
             # Hidden states are recorded around the layer, and asking for them should not compile it again.
             given = {name: given[name] for name in given if name not in (*masks, *caches, "output_hidden_states")}
@@ -133,20 +137,13 @@ class CompiledLayers:
             for tensor in _tensors_in(given):
                 mark_varying(tensor, *_places_of(sizes, tensor.shape))
             per_token = tuple(name for name, each in given.items() if getattr(each, "shape", ())[:2] == sizes)
-            return self._compiled(forward, *view, step.batch, metadata, given, masks, caches, per_token)
+            try:
+                return self._compiled(forward, *view, step.batch, metadata, given, masks, caches, per_token)
+            except BaseException:
+                trace_again(self._code)
+                raise
 
         return call
-
-
-def _parameters(method: Any) -> list[str]:
-    if not inspect.ismethod(method):
-        return list(inspect.signature(method).parameters)
-    return _parameters_of(method.__func__)[1:]
-
-
-@functools.cache
-def _parameters_of(function: Callable[..., Any]) -> list[str]:
-    return list(inspect.signature(function).parameters)
 
 
 def _tensors_in(tree: Any) -> Iterator[Tensor]:

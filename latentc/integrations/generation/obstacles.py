@@ -1,16 +1,34 @@
 """Why a model, or one call of it, cannot take the fast path. Each reason ends a warning."""
 
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
+from transformers.generation import GenerationMode
 
+from ...driver.backend import DeclinedWarning
 from ...ir.torch_internals import has_global_forward_hooks
 from ...runtime.layout import Layout, unpaged_layers
 
 PER_TOKEN = ("input_ids", "inputs_embeds", "position_ids")
 STATIC_CACHE_REMEDY = 'pass cache_implementation="static" to have its steps compiled'
+CUSTOM_LOOP = "it runs a custom loop, which might look into the cache"
+_KNOWN_MODES = (
+    GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE, GenerationMode.BEAM_SEARCH, GenerationMode.BEAM_SAMPLE,
+    GenerationMode.ASSISTED_GENERATION,
+)  # fmt: skip
+
+
+def warn(reason: str) -> None:
+    warnings.warn(f"latentc.optimize leaves this call of generate as it was: {reason}", DeclinedWarning, stacklevel=2)
+
+
+def in_loop(config: Any, mode: GenerationMode, is_custom: bool) -> str | None:
+    if is_custom or mode not in _KNOWN_MODES:
+        return CUSTOM_LOOP
+    return "disable_compile is set" if config.disable_compile else None
 
 
 def in_model(decoder: Any) -> str | None:
@@ -24,7 +42,7 @@ def in_model(decoder: Any) -> str | None:
         return f"its weights are on {' and '.join(sorted(map(str, devices)))}, and the paged cache is for one device"
     for name, module in modules.items():
         if module.training:
-            return "it is in training mode; call eval()"
+            return f"{name or 'it'} is in training mode; call eval() on the model"
         if name and _has_foreign_hook(module):
             return f"{name} has a hook, which a captured step would not call"
     return None
@@ -74,8 +92,8 @@ def in_mask(mask: Any, shape: tuple[int, int]) -> str | None:
     return None
 
 
-def in_prompt(mask: Tensor | None) -> str | None:
-    if mask is not None and not torch.all(mask[:, -1]):
+def in_prompt(mask: Any) -> str | None:
+    if isinstance(mask, Tensor) and mask.ndim == 2 and not torch.all(mask[:, -1:]):
         return 'a prompt ends in padding; give the tokenizer padding_side="left"'
     return None
 

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from ...driver.options import Options
+from ...ir.torch_internals import original_module
 from ..checkpoints.takeover import take_over_fp8
 from .engine import Engine
 from .generation import Generation
@@ -20,7 +21,7 @@ _CACHED_BY_TRANSFORMERS = r"(?s)Dynamo detected a call to a `functools\.lru_cach
 
 def optimize(model: Model, options: Mapping[str, Any] | None = None) -> Model:
     """Returns the same model, whose `generate` now takes the fastest path. `options` are the backend's."""
-    inner: Any = model.get_base_model() if hasattr(model, "get_base_model") else model
+    inner = original_module(model.get_base_model() if hasattr(model, "get_base_model") else model)
     if not isinstance(inner, transformers.GenerationMixin) or inner.config.is_encoder_decoder:
         raise TypeError(f"latentc.optimize takes a transformers decoder that can generate, not {type(inner).__name__}")
     if Options.parse(None, options).inductor_settings().get("triton.cudagraphs"):
@@ -56,16 +57,16 @@ class OptimizedGenerate:
             if options != self._options:
                 self._engine, self._options = Engine(options), options
 
-    def __call__(self, inputs: Any = None, *args: Any, **kwargs: Any) -> Any:
+    @torch.compiler.disable
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with self._lock:
             if self._running is not None:
-                return self._call_within(self._running, inputs, *args, **kwargs)
-            self._running = Generation(self._model, self._engine, kwargs | {"inputs": inputs})
+                with self._running.paused():
+                    return self.__wrapped__(*args, **kwargs)
+            self._running = Generation(self._model, self._engine, kwargs.get("custom_generate") is not None)
             try:
                 with self._running.installed():
-                    result = self.__wrapped__(inputs, *args, **kwargs)
-                    self._running.hand_back(*kwargs.values(), *(result.values() if isinstance(result, dict) else ()))
-                    return result
+                    return self.__wrapped__(*args, **kwargs)
             except torch.OutOfMemoryError as error:
                 self._engine.release()
                 raise torch.OutOfMemoryError(
@@ -74,11 +75,3 @@ class OptimizedGenerate:
                 ) from None
             finally:
                 self._running = None
-
-    def _call_within(self, running: Generation, *args: Any, **kwargs: Any) -> Any:
-        """The model drafts for itself, while the pool is in use."""
-        was_paused, running.is_paused = running.is_paused, True
-        try:
-            return self.__wrapped__(*args, **kwargs)
-        finally:
-            running.is_paused = was_paused
