@@ -95,3 +95,25 @@ def test_a_wrapper_may_keep_a_cache_and_run_several_loops(inductor_settings):
         assert torch.equal(fast.generate(5), stock.generate(5))
     torch.testing.assert_close(fast.kept.layers[1].keys, stock.kept.layers[1].keys, atol=2e-4, rtol=1e-4)
     assert len(reports) == 1
+
+
+@pytest.mark.slow
+def test_a_copy_of_a_hybrid_model_decodes_with_its_own_weights(inductor_settings):
+    pair = Pair.of("kimi_linear")
+    pair.fast.generate(**prompts(4), max_new_tokens=3)
+    copies = copy.deepcopy(pair.stock), copy.deepcopy(pair.fast)
+    for model in copies:
+        model.lm_head.weight.neg_()
+    with latentc.record() as reports:
+        want, got = (model.generate(**prompts(4), max_new_tokens=3) for model in copies)
+    assert torch.equal(got, want) and not reports
+
+
+def test_a_hybrid_model_whose_adapter_adds_tokens_is_declined():
+    import peft
+
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    pair = Pair(peft.get_peft_model(families.build("kimi_linear"), config).eval())
+    with pytest.warns(latentc.DeclinedWarning, match="tokens that its adapter adds"):
+        want, got = (model.generate(**prompts(4), max_new_tokens=2) for model in (pair.stock, pair.fast))
+    assert torch.equal(got, want)

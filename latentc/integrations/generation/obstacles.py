@@ -66,6 +66,15 @@ def in_layers(decoder: Any) -> str | None:
     return None
 
 
+def in_adapter(model: Any) -> str | None:
+    """A PEFT wrapper prepares the inputs while its `generate` runs."""
+    wrapper = getattr(model.prepare_inputs_for_generation, "__self__", None)
+    adds_tokens = getattr(getattr(wrapper, "active_peft_config", None), "is_prompt_learning", False)
+    if adds_tokens and unpaged_layers(model.config):
+        return "its layers need a static cache, which has no place for the tokens that its adapter adds"
+    return None
+
+
 def in_cache(cache: Any) -> str | None:
     if cache is None:
         return "it has no cache; leave use_cache on"
