@@ -2,7 +2,7 @@
 
 The weights are drawn at random, unless --checkpoint names a folder. `benchmarks.checkpoint --keep` writes F1's.
 Every call has new prompts. A step is the difference between a call for one token and a whole one, over the tokens
-between them.
+between them. Its floor is one read of the weights and cache that it uses.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from typing import Any
 
 import torch
 
-from . import timing, vllm_engine
+from . import floor, ops, timing, vllm_engine
 from .published import CALLS, NEW_TOKENS, Call
 
 Generate = Callable[[torch.Tensor, int], Any]
@@ -94,13 +94,14 @@ def measure(way: str, names: Sequence[str], folder: Path) -> timing.Job:
         return {"ready_s": ready, "calls": {name: time_call(generate, CALLS[name]) for name in names}}
 
 
-def describe(way: str, results: dict[str, dict[str, Any]]) -> str:
+def describe(way: str, results: dict[str, dict[str, Any]], floors_ms: dict[str, float]) -> str:
     result, peer = results[way], results.get("vllm", {}).get("calls", {})
     if "error" in result:
         return f"{way} FAILED: {result['error']}"
     lines = [f"{way}: ready after {result['ready_s']:.0f} s"]
     for name, times in result["calls"].items():
         line = "{whole_ms:7.1f} ms, first token {first_token_ms:6.1f} ms, step {step_ms:6.3f} ms".format(**times)
+        line += f", {times['step_ms'] / floors_ms[name]:.2f}x its floor" if name in floors_ms else ""
         speed = f"; {peer[name]['whole_ms'] / times['whole_ms']:.2f}x vLLM" if name in peer and way != "vllm" else ""
         lines.append(f"  {name} {line}{speed}")
     return "\n".join(lines)
@@ -116,12 +117,15 @@ def main() -> None:
     config = CALLS[options.calls[0]].config
     if not torch.cuda.is_available() or any(CALLS[name].config is not config for name in options.calls):
         parser.error("needs a CUDA device, and calls on one model")
+    rate = ops.ceilings()["bytes"]
+    torch.cuda.empty_cache()
+    floors_ms = {name: read / rate / 1e3 for name in options.calls if (read := floor.step_bytes(CALLS[name]))}
     results: dict[str, dict[str, Any]] = {}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
         for way in options.ways:
             (results[way],) = timing.in_turn(measure, [(way, options.calls, options.checkpoint or Path(folder))])
-            print(describe(way, results), flush=True)
+            print(describe(way, results, floors_ms), flush=True)
     print(timing.machine())
     if options.json:
         options.json.write_text(json.dumps({"machine": timing.machine(), "results": results}, indent=1))
