@@ -12,6 +12,7 @@ from torch import fx
 from ..ir.checks import INTEGERS
 from ..ir.index_checks import CheckIndices
 from ..ir.op import named_arguments
+from .analysis.index_ranges import lies_within
 from .analysis.tracer import Tracer
 from .analysis.views import GATHERS
 from .builder import Builder
@@ -30,7 +31,8 @@ def keep_index_errors(graph: fx.Graph, kinds: frozenset[str] = LOOKUPS) -> None:
     writes = Writes(graph)
     for node in dying:
         for indices, size in _indexed(node):
-            if not _is_within(Tracer(node, writes), indices, size):
+            tracer = Tracer(node, writes)
+            if not lies_within(tracer, tracer.whole(indices)[0], size):
                 wrap = op_name(node) in _WRAPPING
                 Builder(node).op(CheckIndices, indices=indices, size=size, wrap=wrap, what=f"`{op_name(node)}`")
 
@@ -60,19 +62,3 @@ def _indexed(node: fx.Node) -> Iterator[tuple[fx.Node, sympy.Expr]]:
     elif is_tensor(indices) and value(indices).dtype in INTEGERS:
         along = 0 if op_name(node) == "embedding" else given.get("dim")
         yield indices, sympy.Mul(*sizes) if along is None else sizes[along]
-
-
-def _is_within(tracer: Tracer, indices: fx.Node, size: sympy.Expr) -> bool:
-    """Whether the indices are a range, or come from a sort, that cannot leave `range(size)`."""
-    access, _ = tracer.whole(indices)
-    if (counted := tracer.as_range(access)) is not None:
-        return tracer.prover.at_most(0, counted.offset) and tracer.prover.at_most(counted.largest, size - 1)
-    access = tracer.look(access)
-    source = access.node
-    if tracer.computed_by(access) == "getitem" and source.args[1] == 1:
-        source = source.all_input_nodes[0]
-    elif tracer.computed_by(access) != "argsort":
-        return False
-    if op_name(source) not in ("topk", "sort", "argsort") or not shape(arguments(source)["self"]):
-        return False
-    return tracer.prover.at_most(shape(arguments(source)["self"])[arguments(source)["dim"]], size)
