@@ -2,7 +2,8 @@
 
 import contextlib
 import hashlib
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -22,8 +23,24 @@ def compile_graph(
     with (
         config.patch(cache_key_tag=config.cache_key_tag + _contracts(module.graph) + "overlapped" * overlaps),
         internals.editing_inductor_kernels(overlapped) if overlaps else contextlib.nullcontext(),
+        _silent_about_complex() if _only_views_complex(module.graph) else contextlib.nullcontext(),
     ):
         return internals.compile_with_inductor(module, inputs, settings)
+
+
+def _only_views_complex(graph: fx.Graph) -> bool:
+    """As in a layer whose RoPE has become real, but whose angles still come as a complex input."""
+    examples = {node: internals.example_of(node) for node in graph.nodes}
+    found = [node for node, each in examples.items() if isinstance(each, torch.Tensor) and each.is_complex()]
+    users = {user.target for node in found for user in node.users}
+    return users == {torch.ops.aten.view_as_real.default} and all(node.op == "placeholder" for node in found)
+
+
+@contextlib.contextmanager
+def _silent_about_complex() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Torchinductor does not support code generation for complex")
+        yield
 
 
 def _contracts(graph: fx.Graph) -> str:

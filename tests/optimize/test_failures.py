@@ -13,6 +13,7 @@ import latentc
 from latentc.integrations.generation.fingerprint import fingerprint
 from latentc.integrations.generation.pieces import MOST_TOKENS, pieces
 from latentc.integrations.hf import CACHE_KEYWORD
+from latentc.ir import torch_internals
 from latentc.runtime.groups import CacheGroup
 from tests import families
 from tests.optimize.pairs import DENSE, Pair, prompts
@@ -232,3 +233,17 @@ def test_only_the_warnings_about_transformers_own_cached_functions_are_turned_of
         torch.compile(asks_both, backend="eager")(torch.ones(1))
     messages = [str(each.message) for each in seen if "lru_cache" in str(each.message)]
     assert messages and all(__file__ in message for message in messages)
+
+
+@pytest.mark.slow
+def test_inductor_warns_of_complex_numbers_only_where_it_computes_with_them(monkeypatch):
+    def warning_as_inductor(module, inputs, settings):
+        warnings.warn("Torchinductor does not support code generation for complex operators.", stacklevel=1)
+        return module.forward
+
+    monkeypatch.setattr(torch_internals, "compile_with_inductor", warning_as_inductor)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Torchinductor")
+        Pair.of("deepseek_v2", **SMALL).generate(prompts(4), max_new_tokens=1)
+    with pytest.warns(match="complex operators"):
+        torch.compile(lambda x: x * x, backend="latentc")(torch.ones(2, dtype=torch.complex64))

@@ -5,6 +5,7 @@ import random
 import threading
 
 import pytest
+import tokenizers
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -35,6 +36,14 @@ def followed_by(result, mask, more):
     }
 
 
+def numbers_tokenizer():
+    # The matcher of stop strings spells each token after this word.
+    vocabulary = {"abcdef": 1} | {str(number): number for number in range(families.VOCABULARY) if number != 1}
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", padding_side="left")
+
+
 def strategies(pair):
     pair.generate(prompts(13, 7, 2))
     pair.generate(prompts(9, 4), do_sample=True, top_k=20, num_return_sequences=2)
@@ -51,6 +60,8 @@ def early_ends(pair):
     ends = [int(want.sequences[0, 7]), int(want.sequences[1, 9])]
     for result in pair.generate(prompts(6, 5), max_new_tokens=20, eos_token_id=ends):
         assert result.sequences.shape[1] <= 10 and result[CACHE_KEYWORD].get_seq_length() < 10
+    stop = dict(stop_strings=list(map(str, ends)), tokenizer=numbers_tokenizer())
+    assert pair.generate(prompts(6, 5), max_new_tokens=20, **stop)[1].sequences.shape[1] <= 10
 
 
 def a_chat(pair):
@@ -169,13 +180,7 @@ def test_two_hundred_calls_compile_eight_graphs_and_hold_no_more_memory(family, 
 
 @pytest.mark.slow
 def test_a_pipeline(inductor_settings):
-    import tokenizers
-
-    vocabulary = {str(number): number for number in range(families.VOCABULARY)}
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "0"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", padding_side="left")
-    pair = Pair.of(DENSE, **ONE_KIND)
+    pair, tokenizer = Pair.of(DENSE, **ONE_KIND), numbers_tokenizer()
     with latentc.record() as reports:
         want, got = (
             transformers.pipeline("text-generation", model, tokenizer=tokenizer, device="cpu")(

@@ -15,6 +15,9 @@ from .engine import Engine
 from .paged_batch import PagedBatch
 from .patches import replaced, without_users_compile
 
+# `generate` takes these for stop strings and drafts, and hands on to the model those that its loop has no use for.
+_FOR_THE_LOOP = ("tokenizer", "assistant_tokenizer", "assistant_model")
+
 
 class PagedDecoder:
     def __init__(self, decoder: Any, engine: Engine, prompt_mask: Any, is_calling: Callable[[], bool]) -> None:
@@ -67,10 +70,11 @@ class PagedDecoder:
             return self._forward(**given)
         # Otherwise the pools could not be written outside inference mode, and each mode would have its own graphs.
         with torch.inference_mode(False), torch.no_grad():
-            outputs = self._run(dict(given))
+            outputs = self._run(given)
         return self._forward(**given) if outputs is None else outputs
 
-    def _run(self, settings: dict[str, Any]) -> Any:
+    def _run(self, given: dict[str, Any]) -> Any:
+        settings = {name: each for name, each in given.items() if name not in _FOR_THE_LOOP}
         cache, mask = settings.pop(CACHE_KEYWORD, None), settings.pop("attention_mask", None)
         inputs = {name: each for name in obstacles.PER_TOKEN if (each := settings.pop(name, None)) is not None}
         is_first, self._has_started = not self._has_started, True
