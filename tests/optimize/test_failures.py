@@ -52,6 +52,24 @@ def test_a_call_that_cannot_be_paged_is_right_and_says_why(reason):
     assert not reports
 
 
+def test_a_model_with_nothing_of_ours_is_told_of_the_static_cache(inductor_settings, monkeypatch):
+    sizes = dict(vocab_size=families.VOCABULARY, hidden_size=32, intermediate_size=32, num_attention_heads=2)
+    pair = Pair(transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, **SMALL)).eval())
+    with pytest.warns(latentc.DeclinedWarning, match="neither latent attention nor an indexer"):
+        want, _ = pair.generate(prompts(4))
+    monkeypatch.setattr(type(pair.fast), "_valid_auto_compile_criteria", lambda *_: True)
+    tokens = pair.fast.generate(**prompts(4), max_new_tokens=4, cache_implementation="static")
+    assert torch.equal(tokens, want.sequences) and inductor_settings
+
+
+def test_a_model_that_transformers_cannot_compile_gets_no_static_cache(monkeypatch):
+    pair = Pair.of("kimi_linear")
+    monkeypatch.setattr(type(pair.fast.model), "_can_compile_fullgraph", False)
+    with pytest.warns(latentc.DeclinedWarning, match="cannot compile it"), latentc.record() as reports:
+        pair.fast.generate(**prompts(4), max_new_tokens=2)
+    assert not reports
+
+
 def test_a_custom_loop_gets_a_real_cache():
     def loop(model, input_ids, logits_processor, stopping_criteria, generation_config, **given):
         model(input_ids, **{CACHE_KEYWORD: given[CACHE_KEYWORD]})

@@ -155,6 +155,19 @@ def test_hybrid_families_share_their_steps_among_lengths(family, inductor_settin
     assert all(report.ops["mla_attention"] + report.ops["sparse_attention"] for report in reports)
 
 
+@pytest.mark.parametrize("family", ["deepseek_v4", "qwen4"])
+@pytest.mark.slow
+def test_an_indexer_without_mla_gets_a_static_cache_whatever_dynamos_limit(family, inductor_settings):
+    if transformers.__version__.startswith("5.17."):
+        pytest.skip("this release cannot compile it")
+    pair = Pair.of(family)
+    with latentc.record() as reports, torch.compiler.config.patch(recompile_limit=1):
+        for given in (prompts(21, 6), prompts(9)):
+            want, got = (model.generate(**given, max_new_tokens=4) for model in (pair.stock, pair.fast))
+            assert torch.equal(got, want)
+    assert len(reports) > 1 and all(report.ops["indexer_topk"] for report in reports)
+
+
 @pytest.mark.parametrize(
     "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
 )

@@ -49,7 +49,7 @@ class Generation:
         decoder = original_module(model.get_decoder())
         is_seen = model_kwargs.get(CACHE_KEYWORD) is not None or bool(config.return_dict_in_generate)
         reason = obstacles.in_loop(config, mode, self._has_custom_loop) or self._engine.examine(decoder)
-        reason = reason or obstacles.in_adapter(model)
+        reason = reason or obstacles.in_adapter(model, decoder)
         if not reason and (reason := obstacles.in_layers(decoder)) and not is_seen:
             length = static_steps.ask_for_cache(config, mode, length, options)
         prepared = self._prepare_cache(config, model_kwargs, mode, batch_size, length)
@@ -57,7 +57,7 @@ class Generation:
         if not reason:
             paged = PagedDecoder(decoder, self._engine, mask, self._is_calling)
             self._path.enter_context(paged.installed(model, fills_cache=is_seen))
-        elif static_steps.are_compiled(model, config, model_kwargs, mode):
+        elif not self._has_custom_loop and static_steps.are_compiled(model, config, model_kwargs, mode):
             self._path.enter_context(static_steps.compiling(model, options))
         else:
             obstacles.warn(reason)

@@ -10,7 +10,7 @@ from transformers.generation import GenerationMode
 
 from ...driver.backend import DeclinedWarning
 from ...ir.torch_internals import has_global_forward_hooks
-from ...runtime.layout import Layout, unpaged_layers
+from ...runtime.layout import Layout
 
 PER_TOKEN = ("input_ids", "inputs_embeds", "position_ids")
 STATIC_CACHE_REMEDY = 'pass cache_implementation="static" to have its steps compiled'
@@ -32,10 +32,6 @@ def in_loop(config: Any, mode: GenerationMode, is_custom: bool) -> str | None:
 
 
 def in_model(decoder: Any) -> str | None:
-    try:
-        Layout.of(decoder.config, decoder.dtype, decoder.device, 0, {})
-    except ValueError as error:
-        return f"{error}; {STATIC_CACHE_REMEDY}"
     modules = dict(decoder.named_modules())
     devices = {each.device for module in modules.values() for each in module._parameters.values() if each is not None}
     if len(devices) > 1 or decoder.device.type == "meta":
@@ -45,6 +41,10 @@ def in_model(decoder: Any) -> str | None:
             return f"{name or 'it'} is in training mode; call eval() on the model"
         if name and _has_foreign_hook(module):
             return f"{name} has a hook, which a captured step would not call"
+    if not any(value and name.startswith(("kv_lora_rank", "index")) for name, value in vars(decoder.config).items()):
+        return f"its config has neither latent attention nor an indexer; {STATIC_CACHE_REMEDY}"
+    if _unpaged_part(decoder) and not decoder._can_compile_fullgraph:
+        return f"{_unpaged_part(decoder)}, and this release of transformers cannot compile it on a static cache"
     return None
 
 
@@ -58,19 +58,31 @@ def in_process() -> str | None:
 
 
 def in_layers(decoder: Any) -> str | None:
-    if unpaged_layers(decoder.config):
+    """Why the model needs a static cache."""
+    if part := _unpaged_part(decoder):
         return (
-            "with linear-attention or sliding-window layers, only greedy and sampled calls are compiled, on a static "
-            f"cache; where such a call takes or returns a cache, {STATIC_CACHE_REMEDY}"
+            f"{part}, so only greedy and sampled calls are compiled, on a static cache; "
+            f"where such a call takes or returns a cache, {STATIC_CACHE_REMEDY}"
         )
     return None
 
 
-def in_adapter(model: Any) -> str | None:
+def _unpaged_part(decoder: Any) -> str | None:
+    # A config keeps whatever it is given, even what its model never reads.
+    if not any(getattr(module, "kv_lora_rank", None) for module in decoder.modules()):
+        return "its attention has no latent"
+    try:
+        layout = Layout.of(decoder.config, decoder.dtype, decoder.device, 0, {})
+    except ValueError as error:
+        return str(error)
+    return "it has linear-attention or sliding-window layers" if layout.unpaged else None
+
+
+def in_adapter(model: Any, decoder: Any) -> str | None:
     """A PEFT wrapper prepares the inputs while its `generate` runs."""
     wrapper = getattr(model.prepare_inputs_for_generation, "__self__", None)
     adds_tokens = getattr(getattr(wrapper, "active_peft_config", None), "is_prompt_learning", False)
-    if adds_tokens and unpaged_layers(model.config):
+    if adds_tokens and _unpaged_part(decoder):
         return "its layers need a static cache, which has no place for the tokens that its adapter adds"
     return None
 
