@@ -41,7 +41,7 @@ def in_model(decoder: Any) -> str | None:
             return f"{name or 'it'} is in training mode; call eval() on the model"
         if name and _has_foreign_hook(module):
             return f"{name} has a hook, which a captured step would not call"
-    if not any(value and name.startswith(("kv_lora_rank", "index")) for name, value in vars(decoder.config).items()):
+    if not any(name.startswith(("kv_lora_rank", "index")) and value for name, value in vars(decoder.config).items()):
         return f"its config has neither latent attention nor an indexer; {STATIC_CACHE_REMEDY}"
     if _unpaged_part(decoder) and not decoder._can_compile_fullgraph:
         return f"{_unpaged_part(decoder)}, and this release of transformers cannot compile it on a static cache"
