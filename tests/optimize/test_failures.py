@@ -243,7 +243,7 @@ def test_only_the_warnings_about_transformers_own_cached_functions_are_turned_of
         return 1
 
     def asks_both(x):
-        return x + own() + len(transformers.utils.import_utils.get_device_type("cuda"))
+        return x + own() + transformers.utils.is_torch_available()
 
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")
