@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import functools
+import gc
 import importlib.util
 import json
 import logging
@@ -105,6 +106,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     given = _parser().parse_args(arguments)
     if importlib.util.find_spec("transformers") is None:
         sys.exit(f'latentc: {given.command} needs transformers: pip install "transformers>=5.17"')
+    # Tracing makes many objects, and each full collection walks all of torch and transformers.
+    gc.set_threshold(100_000, 20, 100)
     if given.command == "explain":
         _explain(given)
     elif given.command == "bench":
