@@ -10,6 +10,7 @@ from latentc.integrations.hf import CACHE_KEYWORD
 from tests import families
 
 DENSE, SPARSE = "deepseek_v3", "deepseek_v32"
+ONE_KIND = dict(first_k_dense_replace=2)
 nothing_declined = [
     pytest.mark.filterwarnings("error::latentc.DeclinedWarning"),
     pytest.mark.filterwarnings("ignore:.*hands this model's cache"),

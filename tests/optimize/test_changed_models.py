@@ -9,10 +9,9 @@ import transformers
 import latentc
 from latentc.integrations.hf import CACHE_KEYWORD
 from tests import families
-from tests.optimize.pairs import DENSE, Pair, nothing_declined, prompts
+from tests.optimize.pairs import DENSE, ONE_KIND, Pair, nothing_declined, prompts
 
 pytestmark = [pytest.mark.models, pytest.mark.once, *nothing_declined]
-ONE_KIND = dict(first_k_dense_replace=2)
 
 
 def compiled(part):

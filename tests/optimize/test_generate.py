@@ -16,11 +16,10 @@ from latentc.integrations.generation import engine, pieces
 from latentc.integrations.hf import CACHE_KEYWORD
 from tests import families
 from tests.checkpoints import published
-from tests.optimize.pairs import DENSE, SPARSE, Pair, nothing_declined, prompts
+from tests.optimize.pairs import DENSE, ONE_KIND, SPARSE, Pair, nothing_declined, prompts
 
 pytestmark = [pytest.mark.models, *nothing_declined]
 HYBRID = {"bailing_hybrid", "dots3_note", "glm5_next", "kimi_linear"}
-ONE_KIND = dict(first_k_dense_replace=2)
 
 
 def repeating(length):

@@ -55,13 +55,16 @@ class Engine:
         self._decode: Callable[..., Any] | None = None
         self._model_state: list[Any] = []
         self._obstacle: str | None = None
+        self.unpaged: str | None = None  # why the model that was last examined needs a static cache
         self._captured_after_moves, self._can_capture = 0, True
 
     def examine(self, decoder: Any) -> str | None:
         """Before each `generate`: forgets what a change to the model has outdated, and says why it cannot be paged."""
         if (state := fingerprint(decoder)) != self._model_state:
             self.release()
-            self._model_state, self._obstacle, self._can_capture = state, obstacles.in_model(decoder), True
+            self.unpaged = obstacles.unpaged_part(decoder)
+            self._obstacle = obstacles.in_model(decoder, self.unpaged)
+            self._model_state, self._can_capture = state, True
         return self._obstacle or obstacles.in_process()
 
     def start(self, decoder: Any, forward: Callable[..., Any]) -> GrowingCache:

@@ -27,14 +27,9 @@ class Generation:
         if not self._has_chosen:
             obstacles.warn(obstacles.CUSTOM_LOOP)
 
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
+    def paused(self) -> contextlib.AbstractContextManager[None]:
         """Around a call within this one, as when the model drafts for itself. The pool is in use."""
-        was_paused, self._is_paused = self._is_paused, True
-        try:
-            yield
-        finally:
-            self._is_paused = was_paused
+        return replaced(self, "_is_paused", True)
 
     def _is_calling(self) -> bool:
         return not self._is_paused and threading.get_ident() == self._thread
@@ -49,8 +44,8 @@ class Generation:
         decoder = original_module(model.get_decoder())
         is_seen = model_kwargs.get(CACHE_KEYWORD) is not None or bool(config.return_dict_in_generate)
         reason = obstacles.in_loop(config, mode, self._has_custom_loop) or self._engine.examine(decoder)
-        reason = reason or obstacles.in_adapter(model, decoder)
-        if not reason and (reason := obstacles.in_layers(decoder)) and not is_seen:
+        reason = reason or obstacles.in_adapter(model, self._engine.unpaged)
+        if not reason and (reason := obstacles.in_layers(self._engine.unpaged)) and not is_seen:
             length = static_steps.ask_for_cache(config, mode, length, options)
         prepared = self._prepare_cache(config, model_kwargs, mode, batch_size, length)
         reason = reason or obstacles.in_cache(model_kwargs.get(CACHE_KEYWORD)) or obstacles.in_prompt(mask)

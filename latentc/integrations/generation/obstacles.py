@@ -31,7 +31,7 @@ def in_loop(config: Any, mode: GenerationMode, is_custom: bool) -> str | None:
     return "disable_compile is set" if config.disable_compile else None
 
 
-def in_model(decoder: Any) -> str | None:
+def in_model(decoder: Any, unpaged: str | None) -> str | None:
     modules = dict(decoder.named_modules())
     devices = {each.device for module in modules.values() for each in module._parameters.values() if each is not None}
     if len(devices) > 1 or decoder.device.type == "meta":
@@ -43,8 +43,8 @@ def in_model(decoder: Any) -> str | None:
             return f"{name} has a hook, which a captured step would not call"
     if not any(name.startswith(("kv_lora_rank", "index")) and value for name, value in vars(decoder.config).items()):
         return f"its config has neither latent attention nor an indexer; {STATIC_CACHE_REMEDY}"
-    if _unpaged_part(decoder) and not decoder._can_compile_fullgraph:
-        return f"{_unpaged_part(decoder)}, and this release of transformers cannot compile it on a static cache"
+    if unpaged and not decoder._can_compile_fullgraph:
+        return f"{unpaged}, and this release of transformers cannot compile it on a static cache"
     return None
 
 
@@ -57,17 +57,17 @@ def in_process() -> str | None:
     return "every module has a hook, which a captured step would not call" if has_global_forward_hooks() else None
 
 
-def in_layers(decoder: Any) -> str | None:
-    """Why the model needs a static cache."""
-    if part := _unpaged_part(decoder):
+def in_layers(unpaged: str | None) -> str | None:
+    if unpaged:
         return (
-            f"{part}, so only greedy and sampled calls are compiled, on a static cache; "
+            f"{unpaged}, so only greedy and sampled calls are compiled, on a static cache; "
             f"where such a call takes or returns a cache, {STATIC_CACHE_REMEDY}"
         )
     return None
 
 
-def _unpaged_part(decoder: Any) -> str | None:
+def unpaged_part(decoder: Any) -> str | None:
+    """Why the model needs a static cache."""
     # A config keeps whatever it is given, even what its model never reads.
     if not any(getattr(module, "kv_lora_rank", None) for module in decoder.modules()):
         return "its attention has no latent"
@@ -78,11 +78,11 @@ def _unpaged_part(decoder: Any) -> str | None:
     return "it has linear-attention or sliding-window layers" if layout.unpaged else None
 
 
-def in_adapter(model: Any, decoder: Any) -> str | None:
+def in_adapter(model: Any, unpaged: str | None) -> str | None:
     """A PEFT wrapper prepares the inputs while its `generate` runs."""
     wrapper = getattr(model.prepare_inputs_for_generation, "__self__", None)
     adds_tokens = getattr(getattr(wrapper, "active_peft_config", None), "is_prompt_learning", False)
-    if adds_tokens and _unpaged_part(decoder):
+    if adds_tokens and unpaged:
         return "its layers need a static cache, which has no place for the tokens that its adapter adds"
     return None
 
