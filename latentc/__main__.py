@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import functools
-import gc
 import importlib.util
 import json
 import logging
@@ -12,6 +11,7 @@ import textwrap
 import warnings
 from collections.abc import Sequence
 
+from .driver.collector import collecting_seldom
 from .kernels.targets import TARGETS
 
 CARDS = {"a100": 80, "h100": 90, "h200": 90, "b200": 100, "rtx5090": 120} | {f"sm_{arch}": arch for arch in TARGETS}
@@ -102,12 +102,11 @@ def _bench(given: argparse.Namespace) -> None:
         print(json.dumps({"device": name, "dtype": dtype, "random_weights": is_random, **sizes, "timings": timings}))
 
 
+@collecting_seldom()
 def main(arguments: Sequence[str] | None = None) -> None:
     given = _parser().parse_args(arguments)
     if importlib.util.find_spec("transformers") is None:
         sys.exit(f'latentc: {given.command} needs transformers: pip install "transformers>=5.17"')
-    # Tracing makes many objects, and each full collection walks all of torch and transformers.
-    gc.set_threshold(100_000, 20, 100)
     if given.command == "explain":
         _explain(given)
     elif given.command == "bench":

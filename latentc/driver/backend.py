@@ -18,6 +18,7 @@ from ..passes import Declined
 from ..passes.graph import Decline
 from ..runtime.capture import CapturedStep, capturing_on
 from ..runtime.growing_step import GrowingStep
+from .collector import collecting_seldom
 from .growing_steps import HeldStep, hold_caches
 from .host_integers import move_integers
 from .inductor import compile_graph
@@ -45,6 +46,7 @@ class Backend:
     __name__ = NAME
 
     @internals.sparing_other_threads()
+    @collecting_seldom()
     def __call__(
         self,
         module: fx.GraphModule,

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ir import formats
+from ..ir import KvUpdate, formats
 from ..ir.encoding import DecodePages, EncodeRows
 from ..ir.unused_rows import ZeroUnused
 from .addresses import slots_of, write_runs
@@ -21,6 +21,9 @@ class CacheGroup:
 
     A token has one or two fields, such as a latent and its rope part. `fields` gives their shapes.
     """
+
+    # For a caller that latentc always compiles. The passes would make the same op of the scatter, which takes time.
+    writes_by_op = False
 
     def __init__(
         self,
@@ -78,6 +81,10 @@ class CacheGroup:
     def write(self, layer: int, slots: Tensor, rows: Sequence[Tensor]) -> None:
         """Stores each field's `rows` `[sequences, width, ...]` at `slots` `[sequences, width]`; -1 skips a row."""
         targets = self.caches(layer)
+        if self.writes_by_op:
+            rope_cache, rope = (targets[1], rows[1]) if len(rows) > 1 else (None, None)
+            KvUpdate.overload(targets[0], rope_cache, rows[0], rope, slots, self.cache_format, allow_repeats=True)
+            return
         if self.cache_format != formats.PLAIN:
             targets = [*formats.values_and_scales(targets[0], self.cache_format, self.fields[0][0]), *targets[1:]]
             rope = rows[1] if len(rows) > 1 else None

@@ -17,6 +17,7 @@ import transformers
 from torch import Tensor, fx, nn
 
 from ...driver.backend import Backend
+from ...driver.collector import collecting_seldom
 from ...ir.torch_internals import mark_varying, original_module, trace_again, tracing_without_cache, tree_leaves
 from ...runtime.batch import Batch
 from ...runtime.builders import StepMetadata
@@ -59,6 +60,7 @@ def _view_for(cache: GroupedCache, numbers: frozenset[int]) -> tuple[type[Step],
     (number,) = numbers
     for group in groups.values():
         group.pools = {0: group.pools[number]} if number in group.pools else {}
+        group.writes_by_op = True
     return OwnPoolsStep, GroupedCache(cache.layout, groups, 0)
 
 
@@ -115,6 +117,7 @@ class CompiledLayers:
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.compiler.config.patch(recompile_limit=_MOST_GRAPHS))  # type: ignore[attr-defined]
             stack.enter_context(tracing_without_cache())
+            stack.enter_context(collecting_seldom())
             if decoder.config._attn_implementation not in ("sdpa", "eager"):
                 # The passes cannot see into another library's attention, and it takes other masks.
                 plain = "sdpa" if decoder._supports_sdpa else "eager"
