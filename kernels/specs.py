@@ -185,6 +185,8 @@ class HopperLatentSpec(AttentionSpec):
 
     half = property(lambda self: self.content.width // 2)
     query_tail = property(lambda self: self.content.width - sum(piece.width for piece in self.query_pieces))
+    # Whether the accumulators are rescaled under the next tile's scores. That takes one more barrier.
+    rescales_early = property(lambda self: not (self.schedule.slack or self.content.groups))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,6 @@
 """Decides whether an attention can take the schedules that only sm_90 has, and sets them up."""
 
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Iterator
@@ -25,9 +26,11 @@ from .schedules import Variant, ceil_div
 
 # A warpgroup's product has 64 rows, and the three warpgroups of a multiprocessor have 504 registers a thread in all.
 TILE = 64
-# Three tiles of keys fill shared memory. An accumulator takes 128 registers, and its warpgroup 32 more. With a slack
-# of 6, accumulators are seldom rescaled; the largest probability is then rounded too, which adds a tenth to the error.
-LATENT = Schedule(rows=TILE, keys=TILE, stages=3, worker_warps=(4, 4), worker_registers=(160, 160), slack=6)
+# Three tiles of keys fill shared memory. An accumulator takes 128 registers, and its warpgroup 32 more.
+LATENT = Schedule(rows=TILE, keys=TILE, stages=3, worker_warps=(4, 4), worker_registers=(160, 160))
+# Warpgroups that also gather or widen rows have no time to spare, so their accumulators are seldom rescaled. The largest
+# probability is then rounded too, which adds up to a tenth to the error.
+LAGGING = dataclasses.replace(LATENT, slack=6)
 # By the latent's width, the columns of each half that the scoring warpgroup holds. Of its 184 registers, ptxas keeps 26
 # from the products and the scores take 32, so the last 16 columns of 512 stay in shared memory.
 QUERY_PIECES = {
@@ -81,7 +84,7 @@ def _latent(op: Attention, rope: Tensor | None, slots: bool) -> tuple[Schedule, 
     few = rows in FEW_ROWS and not (packed or op.batch_invariant)
     pieces = tuple(QueryPiece(*piece) for piece in QUERY_PIECES[op.q.shape[3]])
     kind: Callable[..., AttentionSpec] = functools.partial(HopperLatentSpec, query_pieces=pieces)
-    schedule, kind = (FEW_ROWS[rows], HopperFewRowsSpec) if few else (LATENT, kind)
+    schedule, kind = (FEW_ROWS[rows], HopperFewRowsSpec) if few else (LAGGING if packed or slots else LATENT, kind)
     caches = {"content": op.cache} | ({} if rope is None else {"rope": rope})
     tiled = op.block_table is None or op.cache.shape[1] % TILE == 0
     if packed or slots or not tiled or not all(map(is_one_matrix, caches.values())):

@@ -2,6 +2,7 @@
 
 Each warp arrives by itself and goes on, whereas Triton joins a warpgroup before and after it arrives at an mbarrier.
 Of the 16, Triton takes the first few. Turns take the last two, and below them lie six stages, or four and two seats.
+A kernel without turns has the last four for its rescales.
 """
 
 from triton.experimental import gluon
@@ -55,3 +56,15 @@ def release_seat(SIDE: gl.constexpr) -> None:
 @gluon.jit
 def await_seat(side: gl.tensor) -> None:
     named_barrier("sync", 8 + side, 160)
+
+
+@gluon.jit
+def offer_rescales(step: gl.tensor) -> None:
+    """From the warpgroup that scores to both that accumulate. It is never more than two steps ahead of them."""
+    for side in gl.static_range(2):
+        named_barrier("arrive", 12 + 2 * side + (step & 1), 256)
+
+
+@gluon.jit
+def take_rescales(step: gl.tensor, SIDE: gl.constexpr) -> None:
+    named_barrier("sync", 12 + 2 * SIDE + (step & 1), 256)

@@ -49,6 +49,7 @@ from .common import (
     sync_warps,
     take_work,
 )
+from .handover import offer_rescales, take_rescales
 from .hints import (
     copy_tile_hinted,
     first_passing_tile,
@@ -203,6 +204,8 @@ def score_tiles(
         sync_warps()
         shared.slabs.index(stage).store(probabilities.to(spec.element))
         shared.rescales.index(step & 1).store(rescale)
+        if spec.rescales_early:
+            offer_rescales(step)
         rescale = gl.convert_layout(rescale, gl.SliceLayout(1, sums.type.layout), assert_trivial=True)
         sums = sums * rescale[:, None] + own_sums(probabilities)
     hand_over(spec, shared, steps)
@@ -299,12 +302,17 @@ def accumulate_values(
     acc = gl.zeros([64, spec.half], gl.float32, product_layout(spec.half))
     for step in range(steps):
         stage, phase, later = step % spec.stages, step // spec.stages & 1, step + spec.stages
+        if spec.rescales_early:
+            take_rescales(step, SIDE)
+            acc = rescaled(shared, acc, step)
         mbarrier.wait(shared.scored.index(stage), phase)
+        if not spec.rescales_early:
+            acc = rescaled(shared, acc, step)
         if spec.bulk_copies and has_unused_rows(tiles, tiles.first + step):
             clear_unused_rows(address, stage, tiles, tiles.first + step, spec.half)
             fence_async_shared()
             sync_warps()
-        acc = add_values_of(shared, acc, step, stage, SIDE)
+        acc = add_values_of(shared, acc, stage, SIDE)
         if later < steps:
             first_key = (tiles.first + later).to(spec.index_type) * 64
             entry, next_entry = next_entry, look_up(spec, cache, keys, first_key + 64, later + 1 < steps)
@@ -325,7 +333,7 @@ def accumulate_codes(
         entry, phase = look_up(spec, cache, keys, first_key, turn < steps), (turn // spec.stages & 1) ^ 1
         if step >= 0:
             mbarrier.wait(shared.scored.index(stage), phase)
-            acc = add_values_of(shared, acc, step, stage, SIDE)
+            acc = add_values_of(shared, rescaled(shared, acc, step), stage, SIDE)
         if turn < steps:
             mbarrier.wait(shared.queries_read, 0, pred=turn == spec.stages - 1)
             start_half(spec, cache, shared, keys, None, entry, first_key, stage, phase, None, SIDE)
@@ -338,12 +346,15 @@ def accumulate_codes(
 
 
 @gluon.jit
-def add_values_of(
-    shared: LatentBuffers, acc: gl.tensor, step: gl.tensor, stage: gl.tensor, SIDE: gl.constexpr
-) -> gl.tensor:
+def rescaled(shared: LatentBuffers, acc: gl.tensor, step: gl.tensor) -> gl.tensor:
     if step > 0:  # noqa: SIM102 (`and` would load in any case)
         if gl.max((shared.rescales.index(step & 1).load(IN_EVERY_WARP) != 1).to(gl.int32), 0) != 0:
             acc *= shared.rescales.index(step & 1).load(gl.SliceLayout(1, acc.type.layout))[:, None]
+    return acc
+
+
+@gluon.jit
+def add_values_of(shared: LatentBuffers, acc: gl.tensor, stage: gl.tensor, SIDE: gl.constexpr) -> gl.tensor:
     pending = warpgroup_mma(shared.slabs.index(stage), shared.rings[SIDE].index(stage), acc, is_async=True)
     acc = warpgroup_mma_wait(0, deps=[pending])
     arrive_together(shared.spent.index(stage))
