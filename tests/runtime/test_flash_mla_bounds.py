@@ -1,126 +1,142 @@
-"""Seeded calls of the kinds that FlashMLA's own suite makes, held to that suite's bounds against float64.
+"""A seeded sample of FlashMLA's own cases, made small and held to its bounds against float64.
 
-A card draws many more of them, and larger ones.
+A card draws more of them, and larger ones. `python -m benchmarks.flash_mla_suite` runs them all.
 """
 
+import functools
 import random
+from dataclasses import replace
 
 import pytest
 import torch
 
+from benchmarks.flash_mla_suite import builds, errors, workers
+from benchmarks.flash_mla_suite.__main__ import main
+from benchmarks.flash_mla_suite.cases import V4, V32, V41, Dense, Prefill, Selection, Sparse, all_cases
 from latentc.compat import flash_mla
-from tests import cases
-from tests.runtime.test_flash_mla import VALUES, attend, call, decode
+from latentc.kernels.launchers import RecordingLauncher
+from latentc.kernels.targets import TARGETS
+from tests.runtime.test_flash_mla import attend
 
 SEEDS = range(24 if torch.cuda.is_available() else 6)
-INVALID = [-(2**31), -1, 2**31 - 1, 114514]
+CPU = torch.device("cpu")
+SMALL = {
+    "dense": Dense(3, 2, 70, 4, 2, varying=False, causal=True),
+    "sparse": Sparse(3, 1, 8, (Selection(V4, 40, 16, 5), Selection(V4, 40, 16, 2, cut=True))),
+    "prefill": Prefill(3, 20, 32, 8, 576, sinks=True),
+}
+suite = functools.cache(all_cases)
 
 
 @pytest.fixture
 def draw(seed):
     """The suite makes bf16 the default type, which nothing of ours may pick up."""
-    torch.manual_seed(seed)
     torch.set_default_dtype(torch.bfloat16)
     yield random.Random(seed).choice
     torch.set_default_dtype(torch.float32)
 
 
-def assert_within(got, want, absolute, relative, cosine=1e-7):
-    got, want, is_finite = got.double(), want.double(), want.isfinite()
-    assert torch.equal(got[~is_finite], want[~is_finite])
-    got, want = got[is_finite], want[is_finite]
-    error = (got - want).abs()
-    assert ((error < absolute) | (error < relative * (want.abs() + 1e-6))).all()
-    assert error.square().sum() <= cosine * (got.square() + want.square()).sum()
+def small_case(runner, draw, cases):
+    return draw(cases).shrunk(draw([1, 6, 37]) if runner.kernels == "triton" else 2)
 
 
-def batch_for(runner, draw):
-    return draw([1, 6, 37]) if runner.kernels == "triton" else 2
-
-
-def with_gaps(tensor):
-    return torch.nn.functional.pad(tensor, (0, 16))[..., :-16]
-
-
-def sinks_for(heads, draw):
-    infinities = torch.tensor([0, 0, torch.inf, -torch.inf])[torch.randint(4, (heads,))]
-    return draw([None, torch.randn(heads, dtype=torch.float32) + infinities])
+def assert_within_bounds(runner, case):
+    measured = errors.measure(case, runner.device, runner.kernels).tolist()
+    assert not errors.complaints(case, measured), case
+    return dict(zip(case.bounds, measured, strict=True))
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.quick("reference-0", "interpret-0")
 def test_dense_decoding(runner, draw):
-    heads, key_heads = draw([(1, 1), (3, 3), (9, 1), (63, 3), (64, 8), (126, 2), (128, 1)])
-    batch, queries, causal = batch_for(runner, draw), draw([1, 2, 4]), draw([False, True])
-    lengths = torch.tensor([draw([0, 3, 20, 140]) for _ in range(batch)], dtype=torch.int32)
-    q, keys = torch.randn(batch, queries, heads, 576) / 10, torch.randn(batch, 256, key_heads, 576) / 10
-    table = cases.block_table(batch, 256, 64)
-    cache = cases.poisoned_cache(keys, lengths.tolist(), 256, table, 64)
-    table[64 * torch.arange(4) >= lengths[:, None]] = 2147480000
-    out, lse = decode(runner, q, cache, table, lengths, causal=causal)
-    ends = lengths[:, None] + causal * torch.arange(1 - queries, 1)
-    for number, own in enumerate(torch.arange(heads).chunk(key_heads)):
-        visible = torch.arange(256) < ends[..., None]
-        right, _, right_lse = attend(q[:, :, own], keys[:, None, :, number], visible, 576**-0.5)
-        assert_within(out[:, :, own], right.bfloat16(), 8e-4, 2.01 / 128, 5e-6)
-        assert_within(lse.mT[:, :, own], right_lse, 1e-6, 8.01 / 65536)
-
-
-def selection_in_a_cache(batch, queries, width, draw):
-    """A cache whose blocks lie apart and whose unselected rows are NaN, slots, their counts, rows and visibility."""
-    count, block_size = draw([64, 576]), draw([2, 53, 61, 64, 576])
-    blocks = 2 * count // block_size + 1
-    slots = torch.rand(batch, queries, blocks * block_size, dtype=torch.float32).topk(count).indices
-    slots[torch.rand(slots.shape) < draw([0, 0, 0.3, 2])] = -1
-    lengths = draw([None, torch.randint(count + 1, (batch,), dtype=torch.int32)])
-    visible = (slots >= 0) & (torch.arange(count) < (count if lengths is None else lengths[:, None, None]))
-    is_unused = torch.ones(blocks * block_size, dtype=torch.bool).index_fill(0, slots[visible], False)
-    rows = torch.randn(blocks, block_size, width) / 10
-    if width == VALUES:
-        pages, rows = cases.pack_with_exponents(rows, "fp8_page_v4")
-        fields = [field.view(blocks, block_size, -1) for field in pages.flatten(1).split(576 * block_size, 1)]
-    else:
-        pages, latent = cases.pack_fp8_rows(*rows.split(VALUES, -1))
-        fields, rows = [pages], torch.cat([latent, rows[..., VALUES:].double()], -1)
-    for field in fields:
-        field[is_unused.view(blocks, block_size)] = 0xFF
-    spare = -pages[0].numel() % 576 if width == VALUES else pages.shape[2]
-    cache = torch.nn.functional.pad(pages.flatten(1), (0, spare))[:, : pages[0].numel()]
-    cache = cache.view(blocks, block_size, 1, -1).view(torch.float8_e4m3fn)
-    return cache, with_gaps(slots.int()), lengths, rows.flatten(0, 1)[slots], visible
+    case = small_case(runner, draw, suite()["dense decoding"] + suite()["dense decoding, several key heads"])
+    # The suite has no sequence that is shorter than its queries, and no empty one among short ones.
+    assert_within_bounds(runner, replace(case, keys=draw([3, 20, 140]), some_empty=draw([False, True])))
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize(("width", "caches"), [(576, 1), (512, 1), (512, 2)])
-@pytest.mark.quick("512-2-2")
-def test_sparse_decoding(runner, width, caches, draw):
-    batch, queries, heads = batch_for(runner, draw), draw([1, 3]), draw([64, 128])
-    q, sinks = with_gaps(torch.randn(batch, queries, heads, width).clamp(-1, 1)), sinks_for(heads, draw)
-    first, *others = selections = [selection_in_a_cache(batch, queries, width, draw) for _ in range(caches)]
-    settings = dict(indices=first[1], topk_length=first[2], attn_sink=sinks, softmax_scale=width**-0.55)
-    for cache, slots, lengths, *_ in others:
-        settings |= dict(extra_k_cache=cache, extra_indices_in_kvcache=slots, extra_topk_length=lengths)
-    out, lse = decode(runner, q, first[0], is_fp8_kvcache=True, **settings)
-    keys, visible = (torch.cat([each[field] for each in selections], 2) for field in (3, 4))
-    right, _, right_lse = attend(q, keys, visible, width**-0.55, sinks)
+@pytest.mark.parametrize(("layout", "caches"), [(V32, 1), (V4, 1), (V4, 2), (V41, 2)])
+@pytest.mark.quick("V4-2-2")
+def test_sparse_decoding(runner, layout, caches, draw):
+    cases = [case for case in suite()[f"sparse decoding, {layout}"] if len(case.selections) == caches]
+    # The suite's -1 come only after a query's last index.
+    case = replace(small_case(runner, draw, cases), invalid=draw([0, 0, 0.3, 1]))
     # The suite allows 5e-6. Rounding the two caches' parts before they are merged would come close to that.
-    assert_within(out, right.bfloat16(), 1e-3, 2.01 / 128, 3.5e-6)
-    assert_within(lse.mT, right_lse, 1e-6, 8.01 / 65536)
+    assert assert_within_bounds(runner, case)["out"][1] <= 3.5e-6
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.quick("reference-0", "interpret-0")
-def test_sparse_prefill(runner, draw):
-    queries, heads, width, keys = batch_for(runner, draw), draw([64, 128]), draw([512, 576]), draw([95, 592])
-    count, offsets = draw([128, 512]), [-0.05, -0.01, 0.02, 0.05]
-    q, kv = (with_gaps(torch.randn(*shape, width) / 10 + draw(offsets)) for shape in [(queries, heads), (keys, 1)])
-    listed = torch.rand(queries, max(keys, count), dtype=torch.float32).topk(count).indices
-    listed = listed.where(listed < keys, torch.tensor([keys, *INVALID])[torch.randint(5, listed.shape)])
-    lengths, sinks = draw([None, torch.randint(count + 1, (queries,), dtype=torch.int32)]), sinks_for(heads, draw)
-    given = q, kv, with_gaps(listed.int()[:, None]), 0.5, VALUES, sinks, lengths
-    out, largest, lse = call(runner, flash_mla.flash_mla_sparse_fwd, *given)
-    visible = (listed >= 0) & (listed < keys) & (torch.arange(count) < (count if lengths is None else lengths[:, None]))
-    right, right_largest, right_lse = attend(q, kv[listed.clamp(0, keys - 1), 0], visible, 0.5, sinks)
-    assert_within(out, right, 8e-4, 3.01 / 128, 7e-6)
-    assert_within(largest, right_largest, 1e-6, 2.01 / 65536)
-    assert_within(lse, right_lse, 1e-6, 2.01 / 65536)
+@pytest.mark.parametrize("keys", ["plain", "amplified"])
+@pytest.mark.quick("reference-plain-0", "interpret-plain-0")
+def test_sparse_prefill(runner, keys, draw):
+    cases = [case for case in suite()["sparse prefill"] if case.amplified == (keys == "amplified")]
+    assert_within_bounds(runner, replace(small_case(runner, draw, cases), cosine=7e-6))
+
+
+def test_the_suite_has_as_many_cases_as_flash_mlas():
+    assert [len(cases) for cases in suite().values()] == [1022, 1314, 240, 4476, 841, 673, 914, 87]
+
+
+def test_the_suites_reference_agrees_with_the_tests_own():
+    problem = errors.draw(SMALL["sparse"], CPU, torch.float64)
+    keys, got = problem.keys(slice(None)), errors._attend(problem, slice(None))
+    want = attend(problem.q, keys, ~problem.hidden, problem.scale, problem.sinks)
+    torch.testing.assert_close((got["out"], got["largest"], got["lse"]), want)
+
+
+def test_the_kernels_of_a_huge_case_are_found_without_its_memory():
+    case, recorder = max(suite()["sparse prefill"], key=workers.bytes_needed), RecordingLauncher(TARGETS[90])
+    builds.build_kernels(case, recorder)
+    assert [launch.kernel.spec.wide for launch in recorder.launches] == [True]
+
+
+def one_value(number):
+    def plant(result):
+        result[(-1,) * result.ndim] += number
+
+    return plant
+
+
+@pytest.mark.parametrize("kind", SMALL)
+@pytest.mark.parametrize(
+    ("place", "name", "plant"),
+    [
+        (0, "out", one_value(0.01)),
+        (0, "out", one_value(torch.nan)),
+        (0, "out", lambda out: out.mul_(1.008)),  # which only the cosine shows
+        (-1, "lse", one_value(0.002)),
+        (-1, "lse", one_value(torch.inf)),
+    ],
+)
+def test_a_wrong_result_fails_its_case(monkeypatch, kind, place, name, plant):
+    def faults():
+        return errors.complaints(SMALL[kind], errors.measure(SMALL[kind], CPU, "reference", room=1).tolist())
+
+    def spoilt(*args, **kwargs):
+        results = function(*args, **kwargs)
+        plant(results[place])
+        return results
+
+    function = flash_mla.flash_mla_sparse_fwd if kind == "prefill" else flash_mla.flash_mla_with_kvcache
+    assert not faults()
+    monkeypatch.setattr(flash_mla, function.__name__, spoilt)
+    assert [fault.split()[0] for fault in faults()] == [name]
+
+
+@pytest.mark.slow
+def test_the_command_resumes_from_its_log_and_fails_unless_all_cases_pass(tmp_path, capsys, monkeypatch):
+    def run(*more):
+        status = main(["--device=cpu", "--sample=2", "--only=prefill", f"--log={tmp_path / 'log'}", *more])
+        return status, capsys.readouterr().out.splitlines()[-2].split()[1:]
+
+    assert run("--seconds=0") == (1, ["0", "0", "2"])
+    with monkeypatch.context() as patch:
+        right = flash_mla.flash_mla_sparse_fwd
+        patch.setattr(flash_mla, right.__name__, lambda q, *rest, **named: right(-q, *rest, **named))
+        # The plant would not reach another process.
+        patch.setattr(f"{main.__module__}.run_all", lambda run: workers._work(run, *run.cases().values(), 1e9, True))
+        patch.setattr(torch, "set_default_dtype", lambda dtype: None)
+        assert run() == (1, ["0", "2", "0"])
+    assert run("--jobs=2") == (0, ["2", "0", "0"])
+    assert run("--seconds=0") == (0, ["2", "0", "0"])
+    assert run("--seconds=0", "--kernels=interpret") == (1, ["0", "0", "2"])
