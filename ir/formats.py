@@ -11,10 +11,12 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from . import e2m1
 from .checks import FLOATS, differs, expect, expect_one_of
 
 PLAIN, FP8_ROW, FP8_PAGE = "plain", "fp8_row", "fp8_page"
 FP8_ROW_UE8M0, FP8_PAGE_UE8M0, FP8_PAGE_V4 = "fp8_row_ue8m0", "fp8_page_ue8m0", "fp8_page_v4"
+FP4_ROW = "fp4_row"
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
 SCALE_GROUP = 128
@@ -23,7 +25,7 @@ SCALE_FLOOR = 1e-4
 
 @dataclass(frozen=True)
 class CacheFormat:
-    """An 8-bit format is uint8: e4m3 values with their scales, and any rope part in bf16."""
+    """An 8-bit format is uint8: e4m3 or e2m1 values with their scales, and any rope part in bf16."""
 
     is_8_bit: bool = True
     group: int = 0  # the values that share a scale, a power of two from 16; with 0, a whole row
@@ -33,17 +35,20 @@ class CacheFormat:
     exponents: bool = False
     tail: int = 0  # a row's last values, which are stored in bf16
     lookalike: str = ""  # the format that is as long, but has the other type of scales
+    four_bit: bool = False  # the values are e2m1, two a byte, and the scales e4m3
 
     def group_of(self, width: int) -> int:
         return self.group or width
 
     def value_bytes(self, width: int) -> int:
-        return width + self.tail
+        return width // 2 if self.four_bit else width + self.tail
 
     def scale_count(self, width: int) -> int:
         return -(-(width - self.tail) // self.group) if self.group else 1
 
     def scale_bytes(self, width: int) -> int:
+        if self.four_bit:
+            return self.scale_count(width)
         return 4 * (-(-self.scale_count(width) // 4) if self.exponents else self.scale_count(width))
 
 
@@ -60,6 +65,8 @@ FORMATS = {
     FP8_PAGE_UE8M0: CacheFormat(scales_after_page=True, exponents=True, lookalike=FP8_PAGE),
     # DeepSeek-V4's page: 584 bytes a token at width 512.
     FP8_PAGE_V4: CacheFormat(group=64, scales_after_page=True, floors_scale=True, exponents=True, tail=64),
+    # DeepSeek-V4.1's 4-bit row: 288 bytes at width 512.
+    FP4_ROW: CacheFormat(group=16, four_bit=True),
 }
 
 
@@ -90,6 +97,8 @@ def is_impossible_scale(scales: Tensor) -> Tensor:
 def has_impossible_scales(scales: Tensor, cache_format: str) -> Tensor:
     """For each row of scale bytes, whether it cannot be of this format."""
     stored = FORMATS[cache_format]
+    if stored.four_bit:
+        return (scales.view(torch.int8) < 0).any(-1)
     if not stored.exponents:
         return is_impossible_scale(scales.contiguous().view(torch.float32)).any(-1)
     if not stored.group:
@@ -124,6 +133,8 @@ def check_cache(name: str, cache: Tensor, cache_format: str, row: tuple[Any, ...
         return
     if len(row) != 1 or differs(row[0] % 4, 0):
         raise ValueError(f"{cache_format} stores rows shared by all heads, whose width is a multiple of 4")
+    if FORMATS[cache_format].four_bit and differs(row[0] % (multiple := 4 * FORMATS[cache_format].group), 0):
+        raise ValueError(f"{cache_format} stores rows whose width is a multiple of {multiple}")
     if statically_known_true(row[0] <= FORMATS[cache_format].tail) and FORMATS[cache_format].tail:
         raise ValueError(f"{cache_format} stores rows of more than {FORMATS[cache_format].tail} values")
     expect(name, cache, ("pages", "page size", latent_bytes(cache_format, row[0])), [torch.uint8])
@@ -153,8 +164,10 @@ def _check_byte_strides(name: str, cache: Tensor, alignment: int) -> None:
 
 
 def quantise(rows: Tensor, cache_format: str) -> tuple[Tensor, Tensor]:
-    """The bytes of `rows`' values and the bytes of their scales, which are powers of two."""
+    """The bytes of `rows`' values and the bytes of their scales, which for e4m3 values are powers of two."""
     stored = FORMATS[cache_format]
+    if stored.four_bit:
+        return e2m1.encode(rows, stored.group)
     padding = stored.scale_bytes(rows.shape[-1]) - stored.scale_count(rows.shape[-1])
     rows, tail = rows.split([rows.shape[-1] - stored.tail, stored.tail], -1)
     width = rows.shape[-1]
@@ -180,6 +193,8 @@ def quantise(rows: Tensor, cache_format: str) -> tuple[Tensor, Tensor]:
 def dequantise(values: Tensor, scales: Tensor, cache_format: str) -> Tensor:
     """The inverse of `quantise`, in fp32. Scales that are stored as fp32 may be any such values."""
     stored = FORMATS[cache_format]
+    if stored.four_bit:
+        return e2m1.decode(values, scales, stored.group)
     width = values.shape[-1] - 2 * stored.tail
     factors = (scales.int() << 23 if stored.exponents else scales.contiguous()).view(torch.float32)
     rows = values[..., :width].view(FP8).float() * factors.repeat_interleave(stored.group_of(width), -1)[..., :width]

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from .checks import differs, expect
+from .e2m1 import MAGNITUDES
 from .formats import FP8, FP8_MAX
 
 CODE_BITS = {"e4m3": 8, "int4": 4, "e2m1": 4}
@@ -39,8 +40,7 @@ PRODUCTS = ("wide", "fp8", "auto")
 ROW_GROUP = 128
 SMALLEST_GROUP = 16
 
-_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-_NIBBLES = {"int4": range(-8, 8), "e2m1": (*_E2M1, *(-value for value in _E2M1))}
+_NIBBLES = {"int4": range(-8, 8), "e2m1": (*MAGNITUDES, *(-value for value in MAGNITUDES))}
 # A reference widens at most about this many weights at a time.
 _SLAB = 1 << 20
 

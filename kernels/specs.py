@@ -73,6 +73,7 @@ class Field:
     exponents: bool = False
     tail: int = 0
     scale_bytes: int = 0
+    four_bit: bool = False
 
     coded = property(lambda self: self.width - self.tail)
     padded_width = property(lambda self: padded(self.width))

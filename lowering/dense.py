@@ -68,8 +68,9 @@ def can_expand(op: Attention) -> bool:
     A batch-invariant call may exceed the budget, because its form must not depend on its size.
     """
     sequences = 1 if op.query_start_loc is None else op.sequence_count
-    # The expansion reads latents in steps, each of one type.
-    is_projected = op.key_weight is not None and op.q.shape[3] > 0 and not formats.FORMATS[op.cache_format].tail
+    stored = formats.FORMATS[op.cache_format]
+    # The expansion reads latents in steps, each of one type and of whole bytes a value.
+    is_projected = op.key_weight is not None and op.q.shape[3] > 0 and not (stored.tail or stored.four_bit)
     return is_projected and (op.batch_invariant or sequences * _expanded_bytes_per_head(op) <= operands.SCRATCH_BYTES)
 
 

@@ -39,7 +39,7 @@ def field_of(cache: Tensor, width: int, cache_format: str = formats.PLAIN) -> Fi
         return Field(width, cache.stride(1))
     row_stride = stored.value_bytes(width) if stored.scales_after_page else cache.stride(1)
     layout = stored.scales_after_page, stored.floors_scale, stored.exponents, stored.tail, stored.scale_bytes(width)
-    return Field(width, row_stride, stored.group_of(width), *layout)
+    return Field(width, row_stride, stored.group_of(width), *layout, stored.four_bit)
 
 
 def as_loaded(tensor: Tensor | None) -> Tensor | None:

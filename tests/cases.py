@@ -165,6 +165,22 @@ def pack_with_exponents(rows, cache_format):
     return joined.view(*rows.shape[:2], -1), torch.cat([decoded, kept.double()], -1)
 
 
+def pack_fp4_rows(rows):
+    """An independent packer, by search in tables. Returns the rows' bytes and the values that they decode to."""
+
+    def nearest(wanted, table):
+        distance = (wanted[..., None] - table).abs()
+        return ((distance == distance.amin(-1, keepdim=True)) * (2 - torch.arange(len(table)) % 2)).argmax(-1)
+
+    steps = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
+    scales, groups = torch.arange(127).byte().view(formats.FP8).double(), rows.double().unflatten(-1, (-1, 16))
+    scale = nearest((groups.abs().amax(-1, keepdim=True) / 6).clamp(2.0**-9, 448), scales)
+    code = nearest((groups.abs() / scales[scale]).clamp_max(6), steps)
+    signed = (code + 8 * groups.signbit()).flatten(-2)
+    packed = torch.cat([signed[..., ::2] + 16 * signed[..., 1::2], scale[..., 0]], -1).byte()
+    return packed, (steps[code].copysign(groups) * scales[scale]).flatten(-2)
+
+
 def layout(lengths, queries, capacity, mask=None, heads=1, left_pad=0):
     """The arguments that place and bound the queries, each query's sequence, and the bias that they amount to.
 

@@ -62,8 +62,8 @@ def _sparse(case: Sparse, device: torch.device, precision: torch.dtype) -> Probl
     q = _with_gaps(_normal((case.batch, case.queries, case.heads, case.width), device, deviation=1).clamp_(-1, 1))
     sinks, scale = _sinks(case, device), case.width**-0.55
     settings: dict[str, Any] = {"softmax_scale": scale, "attn_sink": sinks, "is_fp8_kvcache": True}
-    # V4.1's rows are as long as others, and have to be named.
-    settings |= {"cache_format": "fp8_row_ue8m0"} if case.selections[0].layout == V41 else {}
+    # V4.1's rows are as long as others, and have to be named unless 4-bit rows give them away.
+    settings |= {"cache_format": "fp8_row_ue8m0"} if case.selections[-1].layout == V41 else {}
     names = ("k_cache", "indices", "topk_length"), ("extra_k_cache", "extra_indices_in_kvcache", "extra_topk_length")
     pools, picks, hidden = [], [], []
     for selection, own_names in zip(case.selections, names, strict=False):

@@ -6,7 +6,17 @@ import triton
 import triton.language as tl
 
 from ..steps.arguments import Bounds, Cache, Pages, Results, Scoring, Teams
-from ..steps.paging import Keys, as_operand, columns_of, load_content, load_field, locate, look_up, open_keys
+from ..steps.paging import (
+    Keys,
+    as_operand,
+    columns_of,
+    load_content,
+    load_field,
+    load_four_bit,
+    locate,
+    look_up,
+    open_keys,
+)
 from ..steps.plan import MOST_BALANCED, Member, Tiles, join_team, take_block, take_tiles
 from ..steps.queries import Block, QueryRows, Visible, address_of, find_rows, live, load_rows, load_visible
 from ..steps.softmax import (
@@ -131,7 +141,10 @@ def attend_tile(
         values = copy_expanded(cache, cache.value, held.block, earlier_key, spec.value.width)
         earlier_key = first_key.to(tl.int32)
     else:
-        content = load_content(spec, cache, places, columns_of(spec, spec.content))
+        if spec.content.four_bit:
+            content = load_four_bit(spec, cache, places)
+        else:
+            content = load_content(spec, cache, places, columns_of(spec, spec.content))
     score = tl.dot(held.q, tl.trans(content), input_precision=spec.precision)
     if spec.rope is not None:
         if not spec.bulk_copies:

@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 
 from ..steps.arguments import Cache, Computed, Matrices, PerQuery
-from ..steps.codes import encode_e4m3
-from ..steps.paging import Places, columns_of, scale_addresses, store_field, tail_of
+from ..steps.codes import decode_e4m3, encode_e2m1, encode_e4m3
+from ..steps.paging import Places, columns_of, four_bit_fields, scale_addresses, store_field, tail_of
 from ..steps.queries import QueryRows, address_of, live, load_rows
 
 
@@ -49,9 +49,26 @@ def write_cache(
         tail, is_tail = tail_of(spec.content, cache.content, places, columns_of(spec, spec.content))
         tl.store(tail, content.to(tl.bfloat16), mask=is_tail)
         content = tl.where(is_tail, 0.0, content.to(tl.float32))
-    if spec.content.groups:
-        content = quantise_content(spec.content, cache, places, content)
-    store_field(spec.content, cache.content, places, columns_of(spec, spec.content), content)
+    if spec.content.four_bit:
+        store_four_bit(spec.content, cache, places, content)
+    else:
+        if spec.content.groups:
+            content = quantise_content(spec.content, cache, places, content)
+        store_field(spec.content, cache.content, places, columns_of(spec, spec.content), content)
+
+
+@triton.jit
+def store_four_bit(field: tl.constexpr, cache: Cache, places: Places, tile: tl.tensor) -> None:
+    """Bit for bit as `ir.e2m1.encode` gives them."""
+    grouped = tile.to(tl.float32).reshape(tile.shape[0], field.padded_groups, field.padded_group)
+    largest = tl.max(tl.where(grouped != grouped, float("inf"), tl.abs(grouped)), 2)
+    needed = tl.minimum(tl.maximum(tl.div_rn(largest, tl.full(largest.shape, 6.0, tl.float32)), 1 / 512), 448.0)
+    scale_bytes = tl.where(largest == float("inf"), 0x7F, encode_e4m3(needed)).to(tl.uint8)
+    codes = encode_e2m1(grouped, decode_e4m3(scale_bytes, False)[:, :, None])
+    low, high = tl.split(codes.reshape(tile.shape[0], field.padded_width // 2, 2))
+    pairs, is_pair, scales, is_group = four_bit_fields(field, cache.content, places)
+    tl.store(pairs, low | (high << 4), mask=is_pair)
+    tl.store(scales, scale_bytes, mask=is_group)
 
 
 @triton.jit

@@ -16,6 +16,16 @@ def encode_e4m3(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def encode_e2m1(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """The code nearest to `x / scale`, or on a tie the even one. A scale of NaN gives 0."""
+    size = tl.abs(x)
+    code = tl.where((x.to(tl.int32, bitcast=True) < 0) & (scale == scale), 8, 0)
+    code += (size > 0.25 * scale).to(tl.int32) + (size >= 0.75 * scale) + (size > 1.25 * scale) + (size >= 1.75 * scale)
+    code += (size > 2.5 * scale).to(tl.int32) + (size >= 3.5 * scale) + (size > 5.0 * scale)
+    return code.to(tl.uint8)
+
+
+@triton.jit
 def e4m3_values(codes: tl.tensor, NATIVE_FP8: tl.constexpr) -> tl.tensor:
     """In fp32."""
     if NATIVE_FP8:

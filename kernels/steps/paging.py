@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from .arguments import Cache, Pages
-from .codes import decode_e4m3, encode_e4m3, scale_values
+from .codes import code_values, decode_e4m3, encode_e4m3, scale_values
 from .queries import live
 
 
@@ -129,6 +129,25 @@ def store_field(field: tl.constexpr, pages: Pages, places: Places, column: tl.te
         tile = encode_e4m3(tl.where(wide > 448.0, 448.0, tl.where(wide < -448.0, -448.0, wide)))
     addresses = row_addresses(field, pages, places)[:, None] + column[None, :] * pages.by_column
     tl.store(addresses, tile.to(pages.base.dtype.element_ty), mask=live(places.stored, column, field.coded))
+
+
+@triton.jit
+def four_bit_fields(field: tl.constexpr, pages: Pages, places: Places) -> tuple:
+    """The addresses and the mask of a tile's pairs of codes, and those of its scales."""
+    rows = row_addresses(field, pages, places)[:, None]
+    pair, group = tl.arange(0, field.padded_width // 2), tl.arange(0, field.padded_groups)
+    is_pair, is_group = live(places.stored, pair, field.width // 2), live(places.stored, group, field.groups)
+    return rows + pair[None, :], is_pair, rows + field.width // 2 + group[None, :], is_group
+
+
+@triton.jit
+def load_four_bit(spec: tl.constexpr, cache: Cache, places: Places) -> tl.tensor:
+    """Whole latents, in the products' type."""
+    pairs, is_pair, scales, is_group = four_bit_fields(spec.content, cache.content, places)
+    values = code_values(tl.load(pairs, mask=is_pair, other=0), "e2m1", spec.native_fp8)
+    factors = decode_e4m3(tl.load(scales, mask=is_group, other=0), spec.native_fp8)
+    grouped = values.reshape(spec.keys, spec.content.padded_groups, spec.content.padded_group)
+    return (grouped * factors[:, :, None]).to(spec.element).reshape(values.shape)
 
 
 @triton.jit

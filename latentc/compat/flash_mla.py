@@ -62,7 +62,7 @@ def flash_mla_with_kvcache(
     With `indices` `[batch, queries, k]`, which are slots, there is one key head, and `block_table` and `cache_seqlens`
     are not read.
     `cache_format` names the layout of both caches. Without it, 8-bit rows are "fp8_row", unless they are as long as
-    those of "fp8_page_v4".
+    those of "fp8_page_v4" or "fp4_row". An extra cache may be "fp4_row" beside any 8-bit one, as in DeepSeek-V4.1.
     """
     if not isinstance(tile_scheduler_metadata, FlashMLASchedMeta):
         raise ValueError("tile_scheduler_metadata must come from this module's get_mla_metadata")
@@ -91,9 +91,13 @@ def flash_mla_with_kvcache(
     else:
         _refuse(" with indices", causal=causal)
         expect_together(extra_k_cache=extra_k_cache, extra_indices_in_kvcache=extra_indices_in_kvcache)
+        has_four_bit_extra = is_fp8_kvcache and _is_four_bit(extra_k_cache, q, head_dim_v)
+        is_ambiguous = cache_format is None and stored_as == formats.FP8_ROW and head_dim_v == q.shape[-1] == _V41_WIDTH
+        # Only DeepSeek-V4.1 has 4-bit rows.
+        stored_as = formats.FP8_ROW_UE8M0 if is_ambiguous and has_four_bit_extra else stored_as
         first = shared | _caches("k_cache", k_cache, q, head_dim_v, stored_as)
         slots = _listed("indices", indices, "topk_length", topk_length, q)
-        if cache_format is None and stored_as == formats.FP8_ROW and head_dim_v == q.shape[-1] == _V41_WIDTH:
+        if is_ambiguous and not has_four_bit_extra:
             _warn_of_ambiguous_rows()
         if extra_k_cache is None or extra_indices_in_kvcache is None:
             _refuse(" without extra_k_cache", extra_topk_length=extra_topk_length is not None)
@@ -101,7 +105,8 @@ def flash_mla_with_kvcache(
         else:
             more = extra_indices_in_kvcache
             more = _listed("extra_indices_in_kvcache", more, "extra_topk_length", extra_topk_length, q)
-            second = shared | _caches("extra_k_cache", extra_k_cache, q, head_dim_v, stored_as)
+            extra_format = formats.FP4_ROW if has_four_bit_extra else stored_as
+            second = shared | _caches("extra_k_cache", extra_k_cache, q, head_dim_v, extra_format)
             exact = {"unrounded": True}  # rounding each part would add half to the error
             parts = *_attend_to_slots(first | exact, slots), *_attend_to_slots(second | exact, more)
             result, lse = merge_partials(*parts)
@@ -157,8 +162,15 @@ def _format_of(cache: Tensor, q: Tensor, value_width: int, named: str | None, fp
         return named
     if not fp8:
         return formats.PLAIN
+    if _is_four_bit(cache, q, value_width):
+        return formats.FP4_ROW
     v4_bytes = formats.latent_bytes(formats.FP8_PAGE_V4, value_width)
     return formats.FP8_PAGE_V4 if value_width == q.shape[-1] and cache.shape[-1:] == (v4_bytes,) else formats.FP8_ROW
+
+
+def _is_four_bit(cache: Tensor | None, q: Tensor, value_width: int) -> bool:
+    row_bytes = formats.latent_bytes(formats.FP4_ROW, value_width)
+    return cache is not None and value_width == q.shape[-1] and cache.shape[-1:] == (row_bytes,)
 
 
 # Under torch.compile this runs while the call is traced, where a plain warning would break the graph.

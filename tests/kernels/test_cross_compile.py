@@ -59,11 +59,13 @@ EVERY_ARCH = {
     "prefill, e4m3": stored_as(formats.PLAIN, attention(**PREFILL)),
     "sparse, V4": stored_as(formats.FP8_PAGE_V4, attention(heads=64, rope=0, selected=64)),
     "sparse, V4.1": stored_as(formats.FP8_ROW_UE8M0, attention(heads=64, rope=0, selected=64)),
+    "sparse, 4-bit": stored_as(formats.FP4_ROW, attention(heads=64, rope=0, selected=64)),
     "indexer, exponents": stored_as(formats.FP8_PAGE_UE8M0, indexer(fp8_query=True)),
     "sparse, with the maximum": lambda: dataclasses.replace(attention(heads=128, selected=64)(), with_maximum=True),
     "sparse, unrounded": lambda: dataclasses.replace(attention(heads=64, selected=64)(), unrounded=True),
     "few rows, with the maximum": lambda: dataclasses.replace(attention(heads=16, selected=64)(), with_maximum=True),
     "store V4": write(formats.FP8_PAGE_V4, 512, 584),
+    "store 4-bit": write(formats.FP4_ROW, 512, 288),
     "store e4m3": lambda: dataclasses.replace(
         write(formats.PLAIN, 512, 512)(), latent_cache=torch.zeros(2, 64, 512).to(formats.FP8)
     ),

@@ -80,11 +80,12 @@ def test_indices_outside_the_sequence_select_nothing(runner):
 
 @pytest.mark.parametrize("cache_format", formats.FORMATS)
 def test_writes(runner, cache_format):
-    width = 96 if cache_format == formats.PLAIN else formats.latent_bytes(cache_format, 96)
+    values = 192 if cache_format == formats.FP4_ROW else 96
+    width = values if cache_format == formats.PLAIN else formats.latent_bytes(cache_format, values)
     guarded = torch.zeros(4, 16, width, dtype=torch.float32 if cache_format == formats.PLAIN else torch.uint8)
 
     def update(slots, cache, **settings):
-        rows = torch.ones(len(slots), 96)
+        rows = torch.ones(len(slots), values)
         return KvUpdate(
             latent_cache=cache, rope_cache=None, latent=rows, rope=None, slot_mapping=torch.tensor(slots),
             cache_format=cache_format, **settings,

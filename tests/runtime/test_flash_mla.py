@@ -154,6 +154,20 @@ def test_a_window_and_a_selection_in_deepseek_v4s_layouts(runner, cache_format):
     assert_results(out, lse.mT, right, right_lse)
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("first", ["fp8_row_ue8m0", "fp4_row"])
+def test_4_bit_rows_are_known_by_their_length_and_give_away_the_rows_beside_them(runner, first):
+    q, rows = torch.randn(2, 1, HEADS, VALUES).bfloat16(), torch.randn(2, 3, 5, VALUES).bfloat16()
+    cache, keys = cases.pack_fp4_rows(rows[0]) if first == "fp4_row" else cases.pack_with_exponents(rows[0], first)
+    (extra, more_keys), (indices, more) = cases.pack_fp4_rows(rows[1]), torch.randint(-1, 15, (2, 2, 1, 8))
+    settings = dict(extra_k_cache=extra[:, :, None], extra_indices_in_kvcache=more, is_fp8_kvcache=True)
+    out, lse = decode(runner, q, cache[:, :, None], indices=indices, **settings)
+    keys = torch.cat([keys.flatten(0, 1)[indices], more_keys.flatten(0, 1)[more]], 2)
+    right, _, right_lse = attend(q, keys, torch.cat([indices, more], 2) >= 0, VALUES**-0.5)
+    assert extra.shape[-1] == 288
+    assert_results(out, lse.mT, right, right_lse)
+
+
 def test_positional_arguments_are_in_flash_mlas_order():
     def positional(function):
         return " ".join(n for n, p in inspect.signature(function).parameters.items() if p.kind != p.KEYWORD_ONLY)

@@ -12,7 +12,7 @@ import torch
 
 from benchmarks.flash_mla_suite import builds, errors, workers
 from benchmarks.flash_mla_suite.__main__ import main
-from benchmarks.flash_mla_suite.cases import V4, V32, V41, Dense, Prefill, Selection, Sparse, all_cases
+from benchmarks.flash_mla_suite.cases import V4, V32, V41, V41_FP4, Dense, Prefill, Selection, Sparse, all_cases
 from latentc.compat import flash_mla
 from latentc.kernels.launchers import RecordingLauncher
 from latentc.kernels.targets import TARGETS
@@ -55,7 +55,7 @@ def test_dense_decoding(runner, draw):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize(("layout", "caches"), [(V32, 1), (V4, 1), (V4, 2), (V41, 2)])
+@pytest.mark.parametrize(("layout", "caches"), [(V32, 1), (V4, 1), (V4, 2), (V41, 2), (V41_FP4, 2)])
 @pytest.mark.quick("V4-2-2")
 def test_sparse_decoding(runner, layout, caches, draw):
     cases = [case for case in suite()[f"sparse decoding, {layout}"] if len(case.selections) == caches]
