@@ -48,7 +48,7 @@ class Selection(NamedTuple):
 
     layout: str
     keys: int
-    count: int
+    topk: int
     block_size: int
     cut: bool = False  # by a length for each sequence
 
@@ -78,9 +78,7 @@ class Sparse:
         return {"out": Bound(1e-3, 2.01 / 128, 5e-6), "lse": Bound(1e-6, 8.01 / 65536)}
 
     def shrunk(self, batch: int) -> "Sparse":
-        smaller = tuple(
-            each._replace(keys=min(each.keys, 1024), count=min(each.count, 576)) for each in self.selections
-        )
+        smaller = tuple(each._replace(keys=min(each.keys, 1024), topk=min(each.topk, 576)) for each in self.selections)
         return replace(self, batch=min(self.batch, batch), queries=min(self.queries, 4), selections=smaller)
 
 
@@ -117,7 +115,8 @@ Case = Dense | Sparse | Prefill
 def all_cases() -> dict[str, list[Case]]:
     """By kind. The suite also checks the results of the cases that it times, and those come last."""
     kinds: dict[str, list[Case]] = {}
-    for seed, case in enumerate([*_dense(), *_sparse_before_v41(), *_sparse_v41(), *_prefills()]):
+    cases: list[Case] = [*_dense(), *_sparse_before_v41(), *_sparse_v41(), *_prefills()]
+    for seed, case in enumerate(cases):
         kinds.setdefault(case.kind, []).append(replace(case, seed=seed))
     return kinds | {"timed sizes": [replace(case, seed=seed) for seed, case in enumerate(_timed())]}
 
@@ -125,8 +124,8 @@ def all_cases() -> dict[str, list[Case]]:
 def _dense() -> Iterator[Dense]:
     for heads, key_heads, causal in product((1, 3, 9, 63, 64, 126, 128), (1, 2, 3, 8), BOTH):
         if heads % key_heads == 0:
-            for *sizes, varying in product((1, 2, 6, 64), (1, 2, 4), (20, 140, 4096), BOTH):
-                yield Dense(*sizes, heads, key_heads, varying, causal)
+            for batch, queries, keys, varying in product((1, 2, 6, 64), (1, 2, 4), (20, 140, 4096), BOTH):
+                yield Dense(batch, queries, keys, heads, key_heads, varying, causal)
             yield Dense(128, 2, 4096, heads, key_heads, True, causal, some_empty=True)
 
 

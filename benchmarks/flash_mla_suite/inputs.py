@@ -65,7 +65,8 @@ def _sparse(case: Sparse, device: torch.device, precision: torch.dtype) -> Probl
     # V4.1's rows are as long as others, and have to be named unless 4-bit rows give them away.
     settings |= {"cache_format": "fp8_row_ue8m0"} if case.selections[-1].layout == V41 else {}
     names = ("k_cache", "indices", "topk_length"), ("extra_k_cache", "extra_indices_in_kvcache", "extra_topk_length")
-    pools, picks, hidden = [], [], []
+    pools: list[Tensor] = []
+    picks, hidden = [], []
     for selection, own_names in zip(case.selections, names, strict=False):
         pool = pool_of(selection.layout, device, precision)
         slots, cut, is_read, blocks = _select(case, selection, device)
@@ -73,7 +74,7 @@ def _sparse(case: Sparse, device: torch.device, precision: torch.dtype) -> Probl
         held.masked_fill_(_unused(slots, is_read, len(held)), 0)
         cache = cache_of(selection.layout, pool, held.view(blocks, -1))
         settings |= dict(zip(own_names, (cache, _with_gaps(slots.int()), cut), strict=True))
-        picks.append(held[slots.clamp_min(0)] + sum(map(len, pools)))
+        picks.append(held[slots.clamp_min(0)] + sum(len(each) for each in pools))
         pools.append(pool.values)
         hidden.append(~is_read)
     values, picked = torch.cat(pools), _by_query(torch.cat(picks, 2))
@@ -88,7 +89,7 @@ def _sparse(case: Sparse, device: torch.device, precision: torch.dtype) -> Probl
 
 def _select(case: Sparse, selection: Selection, device: torch.device) -> tuple[Tensor, Tensor | None, Tensor, int]:
     """Slots `[batch, queries, count]`, their lengths, which of them are read, and the cache's number of blocks."""
-    size, count = selection.block_size, selection.count
+    size, count = selection.block_size, selection.topk
     lengths, longest, table, blocks = _sequences(case, selection.keys, size, device)
     lengths = lengths[:, None, None]
     positions = _shuffled((case.batch, case.queries, max(longest, count)), lengths, count)
@@ -120,7 +121,7 @@ def _prefill(case: Prefill, device: torch.device, precision: torch.dtype) -> Pro
     hidden, values = (listed < 0) | (listed >= case.keys) | ~is_listed, kv[:, 0].to(precision)
 
     def call(kernels: str) -> dict[str, Tensor]:
-        results = flash_mla.flash_mla_sparse_fwd(*given, kernels=kernels)
+        results: Any = flash_mla.flash_mla_sparse_fwd(*given, kernels=kernels)
         return {name: result[:, None] for name, result in zip(("out", "largest", "lse"), results, strict=True)}
 
     def keys(items: slice) -> Tensor:
@@ -129,7 +130,7 @@ def _prefill(case: Prefill, device: torch.device, precision: torch.dtype) -> Pro
     return Problem(call, q[:, None], keys, hidden, 0.5, sinks, is_huge * (case.queries - _LAST_FEW))
 
 
-def _decode(*given: Tensor, **settings: Any) -> dict[str, Tensor]:
+def _decode(*given: Any, **settings: Any) -> dict[str, Tensor]:
     metadata, splits = flash_mla.get_mla_metadata()
     settings |= {"head_dim_v": VALUES, "tile_scheduler_metadata": metadata, "num_splits": splits}
     out, lse = flash_mla.flash_mla_with_kvcache(*given, **settings)

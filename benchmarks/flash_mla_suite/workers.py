@@ -80,10 +80,10 @@ def run_all(run: Run) -> None:
 def _specialisation(case: Case) -> Hashable:
     """Cases that agree in this need the same few kernels."""
     if isinstance(case, Dense):
-        return case.heads, case.key_heads
+        return "dense", case.heads, case.key_heads
     if isinstance(case, Prefill):
-        return case.heads, case.width, case.sinks
-    return case.heads, case.selections[-1].layout, len(case.selections)
+        return "prefill", case.heads, case.width, case.sinks
+    return case.kind, case.heads, len(case.selections)
 
 
 def bytes_needed(case: Case) -> float:
@@ -99,7 +99,7 @@ def bytes_needed(case: Case) -> float:
 def _groups(cases: Iterable[Case]) -> list[list[Case]]:
     groups: dict[Hashable, list[Case]] = {}
     for case in cases:
-        groups.setdefault((type(case), _specialisation(case)), []).append(case)
+        groups.setdefault(_specialisation(case), []).append(case)
     return sorted(groups.values(), key=len, reverse=True)
 
 

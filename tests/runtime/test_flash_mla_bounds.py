@@ -70,7 +70,8 @@ def test_sparse_decoding(runner, layout, caches, draw):
 @pytest.mark.quick("reference-plain-0", "interpret-plain-0")
 def test_sparse_prefill(runner, keys, draw):
     cases = [case for case in suite()["sparse prefill"] if case.amplified == (keys == "amplified")]
-    assert_within_bounds(runner, replace(small_case(runner, draw, cases), cosine=7e-6))
+    case = small_case(runner, draw, cases)
+    assert_within_bounds(runner, case if case.amplified else replace(case, cosine=7e-6))
 
 
 def test_the_suite_has_as_many_cases_as_flash_mlas():
