@@ -14,6 +14,8 @@ from ..ir import IndexerTopk, KvUpdate, Op, formats
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 # One step of e4m3, which a value that was rounded another way before may take.
 FP8_STEP = 2**-3
+# The same of e2m1: from 4 to 6, on top of a step of its e4m3 scale.
+FP4_STEP = 1 / 3 + FP8_STEP
 
 # What is compared, the kernels' values, the reference's, and the tolerance.
 Pair = tuple[str, Tensor, Tensor, float]
@@ -105,7 +107,8 @@ def written_rows(op: KvUpdate, twin: KvUpdate) -> Iterator[Pair]:
     where: Any = (_writes_to_each_slot(op) == 1).nonzero(as_tuple=True)
     tolerance = _tolerance(op) if op.latent_cache.itemsize > 1 else FP8_STEP
     rows = [formats.read_rows(each.latent_cache, op.cache_format, op.latent.shape[-1], where) for each in (op, twin)]
-    yield "the rows written to latent_cache", rows[0], rows[1], tolerance
+    step = FP4_STEP if formats.FORMATS[op.cache_format].four_bit else tolerance
+    yield "the rows written to latent_cache", rows[0], rows[1], step
     if ropes := _rope_caches(op, twin):
         yield "the rows written to rope_cache", ropes[0][where], ropes[1][where], tolerance
 

@@ -7,6 +7,7 @@ import torch
 
 import latentc
 from latentc.ir import IndexerTopk, KvUpdate, MlaAttention, formats
+from latentc.lowering.comparison import difference, written_rows
 from latentc.lowering.dispatch import LOWERINGS
 from latentc.testing import Rewritten
 from tests import families
@@ -137,3 +138,16 @@ def test_a_sparse_model_in_bf16_passes_on_a_card():
     compiled = Rewritten(model, options={"compare": True})
     assert compiled(families.prompt(2, 40, device="cuda")[0], use_cache=False).logits.isfinite().all()
     assert compiled.ops["sparse_attention"] == 2 and compiled.ops["moe"] == 1
+
+
+def test_a_4_bit_value_may_be_one_step_off_but_no_more():
+    def written(value):
+        rows, cache = torch.full((1, 64), 6.0), torch.zeros(1, 1, 36, dtype=torch.uint8)
+        rows[0, 0] = value
+        given = dict(rope_cache=None, rope=None, slot_mapping=torch.tensor([0]), cache_format=formats.FP4_ROW)
+        (op := KvUpdate(latent_cache=cache, latent=rows, **given)).reference()
+        return op
+
+    for value, is_near in ((4.9, True), (3.0, False)):
+        ((_, *pair),) = written_rows(written(value), written(5.1))
+        assert (difference(*pair) is None) == is_near
