@@ -47,6 +47,13 @@ class ProjectHeadsSpec(ProductSpec):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ValueHeadsSpec(ProjectHeadsSpec):
+    """After an attention of the same op, which writes only the rows. So the weights are loaded before the wait."""
+
+    waits_itself = True
+
+
+@dataclass(frozen=True, kw_only=True)
 class PackedHeadsSpec(ProjectHeadsSpec):
     kernel = "packed_heads"
 

@@ -37,12 +37,14 @@ def launch_attention(
     slots: bool = False,
     bits: Tensor | None = None,
     claims: Tensor | None = None,
+    follows_projection: bool = False,
 ) -> None:
     """`op.q` meets the cache's rows as they are; any projection is the caller's.
 
     With `value`, keys and values are per head. With `slots`, the block table lists one slot a key.
     With `bits`, only keys whose bit is set are visible. `claims`, a counter at 0, says that an expansion wrote
-    the cache. An `lse` with a fourth axis also takes the largest score.
+    the cache. An `lse` with a fourth axis also takes the largest score. `follows_projection` says that the launch
+    before this one is ours, and writes only the queries.
     """
     lse, maximum = (lse, None) if lse.ndim == 3 else lse.unbind(3)
     _, tokens, heads, width = op.q.shape
@@ -65,6 +67,7 @@ def launch_attention(
         **({} if cap is None else {"softcap": cap}),
         **strided("maximum", maximum, "bth"),
         "scale": scale,
+        "is_early": int(follows_projection),
     }
     results = {**strided("out", out, "bth"), **strided("lse", lse, "bth"), **strided("sinks", op.sinks, "h")}
 

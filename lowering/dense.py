@@ -1,6 +1,7 @@
 """Lowers `mla_attention`, in absorbed or expanded form."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -16,7 +17,7 @@ from ..kernels.specs import Schedule, padded
 from . import cost, hopper_expansion, operands, packed, plans, prefill_schedules, schedules
 from .attention_kernel import launch_attention
 from .dispatch import lowers
-from .heads import project_heads
+from .heads import is_few, project_heads
 from .schedules import ceil_div
 
 AttentionT = TypeVar("AttentionT", bound=Attention)
@@ -30,8 +31,16 @@ def lower_mla_attention(op: MlaAttention, launcher: Launcher) -> tuple[Tensor, T
     if cost.choose_form(op) == "expanded" and can_expand(op):
         run_expanded(launcher, op, out, lse)
     else:
-        run_absorbed(launcher, op, out, lse, launch_attention)
+        attend = functools.partial(launch_attention, follows_projection=_projects_in_one_launch(op))
+        run_absorbed(launcher, op, out, lse, attend)
     return out, lse
+
+
+def _projects_in_one_launch(op: MlaAttention) -> bool:
+    """Whether our kernel takes the queries as they lie. The attention's scratch could get the memory of a copy."""
+    batch, tokens = op.q.shape[:2]
+    is_plain = op.key_weight is not None and not op.weight_format
+    return is_plain and 1 in (batch, tokens) and is_few(batch * tokens, op.q.itemsize)
 
 
 def run_absorbed(
@@ -54,7 +63,7 @@ def run_absorbed(
         q, mixed = (op.q.new_empty((*piece.q.shape[:3], op.latent_width)) for _ in range(2))
         project_heads(launcher, piece.q, weights[0], q, True, op.batch_invariant)
         attend(launcher, dataclasses.replace(piece, q=q, key_weight=None, value_weight=None), mixed, piece_lse)
-        project_heads(launcher, mixed, weights[1], piece_out, False, op.batch_invariant)
+        project_heads(launcher, mixed, weights[1], piece_out, False, op.batch_invariant, follows_attention=True)
         del q, mixed  # before the next piece asks for its own
 
 

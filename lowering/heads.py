@@ -6,7 +6,7 @@ from torch import Tensor
 from ..ir.project import FEW_ROWS, ProjectHeads
 from ..ir.weights import Weight
 from ..kernels.launchers import Launcher, needs_wide_offsets, strided
-from ..kernels.product_specs import PackedHeadsSpec, ProjectHeadsSpec
+from ..kernels.product_specs import PackedHeadsSpec, ProjectHeadsSpec, ValueHeadsSpec
 from ..kernels.specs import padded
 from . import hopper_heads, operands, packed, packed_schedules, schedules
 from .dispatch import lowers
@@ -21,23 +21,30 @@ def lower_project_heads(op: ProjectHeads, launcher: Launcher) -> Tensor:
     return out
 
 
+def is_few(rows: int, itemsize: int) -> bool:
+    """Such rows always take a kernel of ours. Others may take a library's, which need not wait as ours do."""
+    return rows <= FEW_ROWS and itemsize == 2
+
+
 def project_heads(
-    launcher: Launcher, source: Tensor, weight: Weight, out: Tensor, transposed: bool, invariant: bool
-) -> None:
+    launcher: Launcher, source: Tensor, weight: Weight, out: Tensor, transposed: bool, invariant: bool,
+    follows_attention: bool = False,
+) -> None:  # fmt: skip
     """`out` is whole sequences or part of one, so that its rows can be viewed as one run."""
     source, out = (rows.flatten(0, 1).transpose(0, 1) for rows in (source, out))
     (heads, rows, inputs), outputs = source.shape, out.shape[2]
     arguments = strided("out", out, "mr") | {"rows": rows}
     if weight.format is None:
         matrices = weight.codes if transposed else weight.codes.mT
-        if not invariant and (rows > FEW_ROWS or source.itemsize != 2):
+        if not invariant and not is_few(rows, source.itemsize):
             torch.bmm(source, matrices, out=out)
             return
         arguments |= strided("source", source, "mrc") | strided("weight", matrices, "mrc")
         schedule, depth = schedules.PROJECT_HEADS, min(256 // source.itemsize**2, padded(inputs))
         if not invariant:
             schedule, depth = schedules.for_few_head_rows(rows, inputs)
-        spec = ProjectHeadsSpec(
+        kind = ValueHeadsSpec if follows_attention and schedule.stages == 1 else ProjectHeadsSpec
+        spec = kind(
             schedule=schedule,
             wide=needs_wide_offsets(arguments),
             **operands.precision(source.dtype),
@@ -46,7 +53,7 @@ def project_heads(
             depth=depth,
         )
         grid = ceil_div(rows, schedule.rows), heads, ceil_div(outputs, schedule.keys)
-        launcher.launch(spec, grid, arguments, [weight.codes])
+        launcher.launch(spec, grid, arguments, [] if spec.waits_itself else [weight.codes])
         return
 
     arguments |= strided("source", source if source.stride(2) == 1 else source.contiguous(), "mr")

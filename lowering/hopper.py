@@ -28,8 +28,8 @@ from .schedules import Variant, ceil_div
 TILE = 64
 # Three tiles of keys fill shared memory. An accumulator takes 128 registers, and its warpgroup 32 more.
 LATENT = Schedule(rows=TILE, keys=TILE, stages=3, worker_warps=(4, 4), worker_registers=(160, 160))
-# Warpgroups that also gather or widen rows have no time to spare, so their accumulators are seldom rescaled. The largest
-# probability is then rounded too, which adds up to a tenth to the error.
+# Warpgroups that also gather or widen rows have no time to spare, so their accumulators are seldom rescaled. The
+# largest probability is then rounded too, which adds up to a tenth to the error.
 LAGGING = dataclasses.replace(LATENT, slack=6)
 # By the latent's width, the columns of each half that the scoring warpgroup holds. Of its 184 registers, ptxas keeps 26
 # from the products and the scores take 32, so the last 16 columns of 512 stay in shared memory.

@@ -8,7 +8,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from ..steps.arguments import Bounds, Cache, Computed, Pages, Results, Teams
 from ..steps.paging import Keys, Places, locate
-from ..steps.plan import MOST_BALANCED, Member, Tiles, clear_shares, take_block, take_tiles
+from ..steps.plan import MOST_BALANCED, Member, Tiles, take_block, take_tiles
 from ..steps.queries import Block, QueryRows, address_of, find_rows, load_visible
 from ..steps.softmax import parts_of
 from ..triton_internals import gluon_part
@@ -76,13 +76,6 @@ def arrive_together(barrier: gl.shared_memory_descriptor, wanted: gl.tensor = Tr
     """One thread arrives, once all of its warpgroup have come this far."""
     sync_warps()
     mbarrier.arrive(barrier, pred=wanted)
-
-
-@gluon.jit
-def await_launch_before(spec: gl.constexpr, plan: Teams, results: Results) -> None:
-    """For a decode, which sets itself up first. Until then it may only give hints."""
-    tl.extra.cuda.gdc_wait()
-    clear_shares(spec, plan, results)
 
 
 @gluon.jit

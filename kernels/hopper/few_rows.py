@@ -6,6 +6,7 @@ queries and tiles while this one's are still in use.
 
 from typing import NamedTuple
 
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
@@ -18,7 +19,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from ..steps.arguments import Bounds, Cache, Results, Scoring, Teams
 from ..steps.paging import Keys, look_up, open_keys, row_addresses
-from ..steps.plan import join_team
+from ..steps.plan import clear_shares, join_team
 from ..steps.queries import find_rows, load_visible
 from ..steps.softmax import advance_softmax, finish_softmax, hide_keys, store_peaks
 from .addresses import clear_unused_rows, find_rings, has_unused_rows
@@ -29,7 +30,6 @@ from .common import (
     across,
     allocate_tiles,
     arrive_together,
-    await_launch_before,
     copy_layout,
     copy_queries,
     copy_rows,
@@ -102,11 +102,15 @@ def plan_and_copy(
     while more:
         # Inside the loop, the wait comes after all that the compiler hoists. The other warpgroup waits for a ticket.
         if turn == 0:
-            await_launch_before(spec, plan, results)
+            if plan.is_early == 0:
+                tl.extra.cuda.gdc_wait()
+            clear_shares(spec, plan, results)
         block, tiles, position, more, end = take_work(spec, plan, bounds, results, member, position)
         keys = open_keys(cache, block.sequence, tiles.low, tiles.high, down(64, copy_layout(64)))
         next_entry = look_up(spec, cache, keys, tiles.first * 64, tiles.first < tiles.last)
 
+        if turn == 0:
+            tl.extra.cuda.gdc_wait()
         seat = turn & 1
         mbarrier.wait(shared.vacated.index(seat), (turn >> 1 & 1) ^ 1)
         copy_queries(spec, block, scoring.q, shared.queries.index(seat))

@@ -8,6 +8,7 @@ rope part, which the values do not need.
 
 from typing import NamedTuple
 
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
@@ -20,7 +21,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from ..steps.arguments import Bounds, Cache, Results, Scoring, Teams
 from ..steps.paging import Keys, look_up, open_keys, row_addresses
-from ..steps.plan import Member, Tiles, join_team
+from ..steps.plan import Member, Tiles, clear_shares, join_team
 from ..steps.queries import Block, find_rows, load_visible
 from ..steps.softmax import advance_softmax, find_interior, finish_softmax, hide_keys, store_peaks
 from .addresses import clear_unused_rows, find_rings, has_unused_rows
@@ -32,7 +33,6 @@ from .common import (
     across,
     allocate_tiles,
     arrive_together,
-    await_launch_before,
     await_queries,
     copy_layout,
     copy_queries,
@@ -117,7 +117,8 @@ def attend_latent_block(
     shared = LatentBuffers(rings, slabs, rescales, valid, full, scored, spent, once.index(0), once.index(1))
     fence_async_shared()
     if position == 0:
-        await_launch_before(spec, plan, results)
+        tl.extra.cuda.gdc_wait()
+        clear_shares(spec, plan, results)
     # The fence would wait for the plan's stores, so it comes first.
     block, tiles, position, more, end = take_work(spec, plan, bounds, results, member, position)
     first_passing = first_passing_tile(plan, end)

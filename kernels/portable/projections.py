@@ -115,11 +115,14 @@ def project_heads(spec: tl.constexpr, source: Matrices, weight: Matrices, out: M
     acc = tl.zeros([spec.rows, spec.keys], tl.float32)
     for first in tl.range(0, spec.inputs, spec.depth):
         depth = first + tl.arange(0, spec.depth).to(spec.index_type)
+        stored = live(depth < spec.inputs, column, spec.outputs)
+        weights = tl.load(weight_column[None, :] + depth[:, None] * weight.by_row, mask=stored, other=0.0)
+        if spec.waits_itself and spec.overlaps_launch:
+            tl.extra.cuda.gdc_wait()
+            tl.extra.cuda.gdc_launch_dependents()
         values = tl.load(
             source_row[:, None] + depth[None, :] * source.by_column, live(row < rows, depth, spec.inputs), 0.0
         )
-        stored = live(depth < spec.inputs, column, spec.outputs)
-        weights = tl.load(weight_column[None, :] + depth[:, None] * weight.by_row, mask=stored, other=0.0)
         acc = tl.dot(values, weights, acc, input_precision=spec.precision)
     out_row = out.base + head * out.by_matrix + row * out.by_row
     tl.store(out_row[:, None] + column[None, :], acc.to(spec.element), mask=live(row < rows, column, spec.outputs))

@@ -96,6 +96,7 @@ class Teams(NamedTuple):
     teams: tl.tensor
     overhead: tl.tensor
     heads_abreast: tl.tensor
+    is_early: tl.tensor  # the launch before writes only the queries, so the plan need not wait for it
 
 
 class Results(NamedTuple):
