@@ -31,7 +31,7 @@ class Kernel:
     @functools.cached_property
     def source(self) -> str:
         """The entry after all that it calls. This runs by itself."""
-        parts = _needed_by(self.entry)
+        parts = _needed_by(self.entry).values()
         imports = dict.fromkeys([*_IMPORTS.splitlines(), *(line for part in parts for line in part.imports)])
         return "\n\n\n".join(
             [f"{_wrap(repr(self.spec), '# ')}\n" + "\n".join(imports), *(p.text for p in parts), self.entry]
@@ -49,6 +49,7 @@ class Kernel:
         namespace = {name: _load(name) for name in _names_in(self.entry) if name in _definitions()}
         namespace["__name__"] = "latentc_generated"
         exec(compile(text, filename, "exec"), namespace)
+        triton_internals.hash_in_order(map(_load, _needed_by(self.entry)))
         function = namespace[self.spec.name]
         older = self.spec.fills_registers
         return triton_internals.reassembled(function, older) if older or self.spec.hints_copies else function
@@ -67,7 +68,7 @@ def generate(spec: Spec, parameters: tuple[str, ...]) -> Kernel:
     """The entry takes `parameters`, and packs them as the annotations of the kernel's own ask."""
     _, *wanted = inspect.signature(_load(spec.kernel).fn).parameters.values()
     given, types = {*parameters, *(hook.name for hook in spec.hooks)}, dict[str, str]()
-    read = set(re.findall(r"\.(\w+)", "\n".join(part.text for part in _needed_by(spec.kernel))))
+    read = set(re.findall(r"\.(\w+)", "\n".join(part.text for part in _needed_by(spec.kernel).values())))
     arguments = [_constant(spec, read, types), *(_packed(each.name, each.annotation, given) for each in wanted)]
     generic = [name for name in parameters if re.sub(r"\d|_stride_.", "", name) not in spec.vectorised]
     # Where the kernel has the entry's name, which is the one that a profile shows, the entry calls it by another.
@@ -161,7 +162,7 @@ def _names_in(text: str) -> Iterable[str]:
 
 def _needed_by(
     text: str, found: dict[str, _Definition] | None = None, seen: set[str] | None = None
-) -> list[_Definition]:
+) -> dict[str, _Definition]:
     """Each definition comes after those that it names."""
     found, seen = {} if found is None else found, set() if seen is None else seen
     for name in _names_in(text):
@@ -169,7 +170,7 @@ def _needed_by(
             seen.add(name)
             _needed_by(_definitions()[name].text, found, seen)
             found[name] = _definitions()[name]
-    return list(found.values())
+    return found
 
 
 def _wrap(text: str, prefix: str) -> str:

@@ -8,7 +8,7 @@ import pkgutil
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -124,6 +124,14 @@ def cross_compile(function: Any, arch: int, arguments: dict[str, Any], options: 
         from triton.experimental.gluon._runtime import GluonASTSource as source_class  # type: ignore[no-redef]
     build = getattr(function, "compile", triton.compile)
     return build(source_class(function, signature, constants, attributes), target, vars(parsed))
+
+
+def hash_in_order(definitions: Iterable[Any]) -> None:
+    """Callees must come first. A function's key takes in the constants of those that Triton has hashed already, so it
+    would depend on which kernels ran before, and another process would miss the binary.
+    """
+    for each in definitions:
+        getattr(each, "cache_key", None)
 
 
 def reassembled(function: Any, older: bool) -> Any:

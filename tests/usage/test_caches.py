@@ -19,6 +19,7 @@ from latentc.kernels import binary_cache, launchers
 from latentc.kernels.source import generate
 from latentc.kernels.targets import TARGETS
 from latentc.lowering import run_with
+from tests.cases import attention_case
 
 SLOTS = CacheSlots(positions=torch.tensor([[1, 2], [0, 3]]), offsets=[], capacity=4)
 DAMAGE = {
@@ -122,6 +123,19 @@ start, processes = context.Barrier(3), [context.Process(target=race) for _ in ra
     assert digests == [next(folder.glob("*/*.cubin.sha256")).read_bytes()] * 3
     build()
     assert hits == [True]
+
+
+def kernel_keys(heads):
+    recorder = launchers.RecordingLauncher(TARGETS[90])
+    run_with(attention_case(heads=heads, latent=512, rope=64, dtype=torch.bfloat16, oracle=False)[0], recorder)
+    return [launch.kernel.function.cache_key for launch in recorder.launches]
+
+
+def test_a_kernels_key_does_not_depend_on_the_kernels_before_it():
+    kernel_keys(64)
+    script = "from tests.usage.test_caches import kernel_keys; print(*kernel_keys(16))"
+    alone = subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parents[2], text=True)
+    assert alone.split() == kernel_keys(16)
 
 
 def test_a_changed_kernel_is_another_binary(folder, hits, monkeypatch):
