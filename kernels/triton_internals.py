@@ -23,7 +23,7 @@ from triton.backends.nvidia import compiler as nvidia
 from triton.compiler import ASTSource, make_backend
 from triton.errors import TritonError
 from triton.runtime import interpreter
-from triton.runtime.cache import FileCacheManager, get_cache_manager
+from triton.runtime.cache import FileCacheManager, get_cache_manager, triton_key
 from triton.runtime.errors import OutOfResources
 from triton.runtime.jit import JITFunction, create_function_from_signature
 from triton.tools import tensor_descriptor
@@ -124,6 +124,12 @@ def cross_compile(function: Any, arch: int, arguments: dict[str, Any], options: 
         from triton.experimental.gluon._runtime import GluonASTSource as source_class  # type: ignore[no-redef]
     build = getattr(function, "compile", triton.compile)
     return build(source_class(function, signature, constants, attributes), target, vars(parsed))
+
+
+@functools.cache
+def hash_triton_meanwhile() -> None:
+    """Every key in Triton's and Inductor's caches holds a digest of Triton's library, which takes over a second."""
+    threading.Thread(target=triton_key, name="latentc", daemon=True).start()
 
 
 def hash_in_order(definitions: Iterable[Any]) -> None:

@@ -19,6 +19,7 @@ from torch import Tensor, fx, nn
 from ...driver.backend import Backend
 from ...driver.collector import collecting_seldom
 from ...ir.torch_internals import mark_varying, original_module, trace_again, tracing_without_cache, tree_leaves
+from ...kernels.triton_internals import hash_triton_meanwhile
 from ...runtime.batch import Batch
 from ...runtime.builders import StepMetadata
 from ...runtime.step import INDEXER, GroupedCache, Step
@@ -104,6 +105,8 @@ class CompiledLayers:
 
     def bind(self, decoder: nn.Module, forward: Callable[..., Any], cache: GroupedCache) -> Callable[..., Any]:
         trace_again(self._code)
+        if cache.layout.device.type == "cuda":
+            hash_triton_meanwhile()
         views = {layer: _view_for(cache, numbers) for layer, numbers in layers_of(decoder).items()}
         return functools.partial(self._run, decoder, forward, views)
 
