@@ -1,6 +1,7 @@
 """The facts about a card that schedules depend on."""
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ class Target:
     multiprocessors: int
     shared_bytes: int  # the most that one program may use
     assembles: bool = True  # whether kernels may hold inline assembly
+    bytes_per_second: float = math.inf  # of its memory, at the peak
 
     @property
     def has_fp8(self) -> bool:
@@ -39,4 +41,6 @@ OLDEST_ARCH = 80
 @functools.cache
 def target_of(device: torch.device) -> Target:
     card: Any = torch.cuda.get_device_properties(device)
-    return Target(10 * card.major + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin)
+    rate = 2 * 1e3 * card.memory_clock_rate * card.memory_bus_width / 8
+    arch = 10 * card.major + card.minor
+    return Target(arch, card.multi_processor_count, card.shared_memory_per_block_optin, bytes_per_second=rate)

@@ -87,7 +87,7 @@ def launch_attention(
             invariant=op.batch_invariant and claims is None,
             warpgroups=launcher.target.arch == 90 and schedule.rows >= 64 and op.q.itemsize == 2,
         )
-        plan = plans.plan_for(op, spec, key_limit, launcher.target.multiprocessors)
+        plan = plans.plan_for(op, spec, key_limit, launcher.target)
         partials = _partials(spec, plan, out)
         everything = arguments | results | plan._asdict() | partials | variant.arguments
         spec = dataclasses.replace(spec, wide=needs_wide_offsets(everything))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ..ir.attention import Attention
 from ..kernels.specs import AttentionSpec, HopperFewRowsSpec
 from ..kernels.steps.plan import FIXED_SPLIT_KEYS, LONGEST_LINE, MOST_BALANCED, MOST_SPLITS
+from ..kernels.targets import Target
 from . import operands
 from .schedules import ceil_div
 
@@ -20,6 +21,8 @@ FIXED_SPLITS = 32
 _LARGEST_TEAM = 8
 # With more blocks than this to a multiprocessor, the card's own scheduler evens them out.
 _MOST_BALANCED_WAVES = 16
+# What one multiprocessor reads with the schedule for 16 rows, in bytes a second. Half of an H100's fill its memory.
+_FEWEST_ROWS_RATE = 52e9
 
 
 class SplitPlan(NamedTuple):
@@ -35,7 +38,8 @@ class SplitPlan(NamedTuple):
         return self.team_size * (self.teams or self.grid_splits)
 
 
-def plan_for(op: Attention, spec: AttentionSpec, key_limit: int, multiprocessors: int) -> SplitPlan:
+def plan_for(op: Attention, spec: AttentionSpec, key_limit: int, target: Target) -> SplitPlan:
+    multiprocessors = target.multiprocessors
     blocks = operands.block_count(op, spec.heads, spec.schedule.rows)
     programs = blocks * op.q.shape[2] // spec.heads
     if spec.invariant:
@@ -57,6 +61,10 @@ def plan_for(op: Attention, spec: AttentionSpec, key_limit: int, multiprocessors
         return SplitPlan(blocks, team_size, teams=teams, overhead=restart * (teams < 4 * op.sequence_count))
     # Enough heads that long blocks start two waves before the end, and so few that their keys stay in the L2 cache.
     abreast = min(programs // blocks, ceil_div(2 * multiprocessors * op.sequence_count, blocks))
+    is_lone = programs == 1 and isinstance(spec, HopperFewRowsSpec) and spec.rows == 16 and spec.bulk_copies
+    if is_lone and multiprocessors // 2 * _FEWEST_ROWS_RATE >= target.bytes_per_second:
+        # More splits would only lengthen the merge.
+        multiprocessors //= 2
     # A batch-invariant call that comes this far is in expanded form, and sums each row's keys in one go.
     splits = 1 if op.batch_invariant else split_count(programs, tiles, multiprocessors)
     return SplitPlan(blocks, programs, splits, heads_abreast=abreast)

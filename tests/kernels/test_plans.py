@@ -76,3 +76,15 @@ def test_any_batch_on_any_card(sequences, multiprocessors, ragged, heads):
 @pytest.mark.parametrize(("sequences", "most", "teams"), [(128, 132, 128), (128, 66, 64), (8, 66, 64), (48, 132, 132)])
 def test_even_batches_are_cut_between_sequences_where_that_costs_little(sequences, most, teams):
     assert plans.team_count(sequences, most) == teams
+
+
+@pytest.mark.parametrize(
+    ("heads", "terabytes", "splits"),
+    [(16, 3.35, 64), (16, 4.8, 128), (32, 3.35, 128)],
+    ids=["an H100", "an H200", "more rows"],
+)
+def test_one_sequence_takes_half_the_multiprocessors_where_those_fill_the_memory(heads, terabytes, splits):
+    op, _ = attention_case((32765,), heads=heads, latent=512, rope=64, page_size=64, dtype=BF16, oracle=False)
+    recorder = RecordingLauncher(dataclasses.replace(TARGETS[90], bytes_per_second=terabytes * 1e12))
+    run_with(op, recorder)
+    assert recorder.launches[0].grid == (splits,)
