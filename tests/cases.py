@@ -181,6 +181,10 @@ def pack_fp4_rows(rows):
     return packed, (steps[code].copysign(groups) * scales[scale]).flatten(-2)
 
 
+def pack_as(rows, cache_format):
+    return pack_fp4_rows(rows) if cache_format == formats.FP4_ROW else pack_with_exponents(rows, cache_format)
+
+
 def layout(lengths, queries, capacity, mask=None, heads=1, left_pad=0):
     """The arguments that place and bound the queries, each query's sequence, and the bias that they amount to.
 

@@ -18,12 +18,6 @@ def in_float64(op, **caches):
     return dataclasses.replace(op, **floats)
 
 
-def pack(rows, cache_format):
-    return (
-        cases.pack_fp4_rows(rows) if cache_format == formats.FP4_ROW else cases.pack_with_exponents(rows, cache_format)
-    )
-
-
 def uneven(*shape):
     """Each 32 values have a size of their own."""
     sizes = 2.0 ** torch.randint(-6, 2, (*shape[:-1], -(-shape[-1] // 32)))
@@ -39,7 +33,7 @@ def test_a_write_gives_an_independent_packers_bytes_and_touches_no_other_row(run
     rows[1], rows[3, -1] = 0, 1e4
     after = before.clone()
     after.flatten(0, 1)[slots[slots >= 0]] = rows[slots >= 0]
-    cache, want = (pack(each, cache_format)[0] for each in (before, after))
+    cache, want = (cases.pack_as(each, cache_format)[0] for each in (before, after))
     given = dict(latent_cache=cache, rope_cache=None, latent=rows, rope=None, slot_mapping=slots)
     runner(KvUpdate(**given, cache_format=cache_format))
     assert torch.equal(cache, want)
@@ -103,7 +97,7 @@ def test_attention_reads_the_decoded_values(runner, cache_format, way):
     if cache_format == formats.PLAIN:
         stored = decoded = {name: getattr(op, name).to(formats.FP8) for name in ("latent_cache", "rope_cache")}
     else:
-        cache, values = pack(uneven(*op.cache.shape), cache_format)
+        cache, values = cases.pack_as(uneven(*op.cache.shape), cache_format)
         for field in formats.values_and_scales(cache, cache_format, 192):
             field[op.cache[..., 0].isnan()] = 255
         stored, decoded = dict(latent_cache=cache, cache_format=cache_format), dict(latent_cache=values)

@@ -158,7 +158,7 @@ def test_a_window_and_a_selection_in_deepseek_v4s_layouts(runner, cache_format):
 @pytest.mark.parametrize("first", ["fp8_row_ue8m0", "fp4_row"])
 def test_4_bit_rows_are_known_by_their_length_and_give_away_the_rows_beside_them(runner, first):
     q, rows = torch.randn(2, 1, HEADS, VALUES).bfloat16(), torch.randn(2, 3, 5, VALUES).bfloat16()
-    cache, keys = cases.pack_fp4_rows(rows[0]) if first == "fp4_row" else cases.pack_with_exponents(rows[0], first)
+    cache, keys = cases.pack_as(rows[0], first)
     (extra, more_keys), (indices, more) = cases.pack_fp4_rows(rows[1]), torch.randint(-1, 15, (2, 2, 1, 8))
     settings = dict(extra_k_cache=extra[:, :, None], extra_indices_in_kvcache=more, is_fp8_kvcache=True)
     out, lse = decode(runner, q, cache[:, :, None], indices=indices, **settings)
