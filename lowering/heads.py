@@ -43,6 +43,7 @@ def project_heads(
         schedule, depth = schedules.PROJECT_HEADS, min(256 // source.itemsize**2, padded(inputs))
         if not invariant:
             schedule, depth = schedules.for_few_head_rows(rows, inputs)
+        # A pipelined loop could load the rows ahead of the wait too.
         kind = ValueHeadsSpec if follows_attention and schedule.stages == 1 else ProjectHeadsSpec
         spec = kind(
             schedule=schedule,
